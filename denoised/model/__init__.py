@@ -1,0 +1,1 @@
+"""The mathematics and the network. Knows nothing of jobs, Redis or HTTP."""

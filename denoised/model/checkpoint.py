@@ -1,0 +1,200 @@
+"""Find a model's files, on the Hugging Face Hub or in a folder, and load them."""
+
+import hashlib
+import json
+import logging
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import safetensors.torch
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from denoised.errors import UserError, describe
+from denoised.files import replacing, write_whole
+from denoised.model import hub, weights
+from denoised.model.architecture import Architecture
+from denoised.model.schedule import Schedule
+from denoised.model.unet import UNet
+
+log = logging.getLogger(__name__)
+
+Parsed = TypeVar("Parsed", bound=BaseModel)
+
+# What diffusers' training example writes into the config of `unet_ema/`.
+_EMA_SETTINGS = {"decay", "min_decay", "optimization_step", "update_after_step", "use_ema_warmup"}
+_EMA_SETTINGS |= {"inv_gamma", "power"}
+# These choose how another library's solver steps; they say nothing of how the model was trained.
+_SOLVER_SETTINGS = {"dynamic_thresholding_ratio", "sample_max_value", "tensor_format", "skip_prk_steps"}
+_SOLVER_SETTINGS |= {"algorithm_type", "solver_order", "solver_type", "lower_order_final", "euler_at_final"}
+_SOLVER_SETTINGS |= {"final_sigmas_type", "lambda_min_clipped", "predict_x0", "disable_corrector", "solver_p"}
+_SOLVER_SETTINGS |= {"use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas"}
+_SOLVER_SETTINGS |= {"flow_shift", "time_shift_type", "shift_terminal", "sigma_min", "sigma_max"}
+_FLOW_MATCHING_SWITCHES = {"use_flow_sigmas", "use_dynamic_shifting"}
+_SCHEDULERS = {"DDPM", "DDIM", "PNDM", "DPMSolverMultistep", "UniPCMultistep", "Denoised"}
+
+
+class Notes(BaseModel):
+    """`denoised.json`: what a model folder says that diffusers' files cannot."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: Literal[1] = 1
+    classes: tuple[str, ...] | None = None
+    guidance: float = 1.0  # The default scale. Guiding needs one class embedding more than `classes`.
+    bit_depth: Literal[8, 16] = 8
+    value_range: tuple[float, float] | None = None  # The training values that became black and white.
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    unet: UNet
+    schedule: Schedule
+    notes: Notes
+    folder: Path | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.unet.config.image_shape
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.notes.classes or tuple(map(str, range(self.unet.config.num_class_embeds or 0)))
+
+    @property
+    def null_label(self) -> int | None:
+        """The embedding that stands for no class, which guidance steers away from."""
+        return len(self.classes) if (self.unet.config.num_class_embeds or 0) > len(self.classes) else None
+
+    def label_for(self, seed: int) -> int:
+        """The class of an image whose request names none: consecutive seeds take the classes in turn."""
+        return seed % (len(self.classes) or 1)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers weights and settings, but not file formats, names or settings left at their defaults."""
+        digest = hashlib.sha256()
+        for settings in (self.unet.config, self.schedule, self.notes):
+            digest.update(json.dumps(settings.model_dump(exclude_defaults=True), sort_keys=True).encode())
+        for _, tensor in sorted(weights.export(self.unet).items()):
+            digest.update(tensor.cpu().contiguous().numpy())
+        return digest.hexdigest()[:16]
+
+
+def load(source: str) -> Checkpoint:
+    """`source` is a folder, or a Hub id with an optional `@revision`."""
+    folder = Path(source).expanduser()
+    if folder.is_file():
+        raise UserError(f"{source} is a file; give the model's folder")
+    if not folder.is_dir():
+        folder = hub.download(source)
+    try:
+        return _load_folder(folder.resolve())
+    except UserError as error:
+        raise UserError(f"cannot load {source}: {error}") from error
+
+
+def save(checkpoint: Checkpoint, folder: Path) -> None:
+    """Write a diffusers pipeline folder. Only the weights differ between saves, so each save is atomic."""
+    schedule = checkpoint.schedule
+    # Under diffusers' name, another process would load and be sampled as the wrong one.
+    scheduler = "DDPMScheduler" if schedule.process == "ddpm" else "DenoisedScheduler"
+    ours = {"process", "sigma_min", "sigma_max", "set_alpha_to_one"}
+    unused = {name for name in ours if getattr(schedule, name) == Schedule.model_fields[name].default}
+    documents = {
+        "model_index.json": {
+            "_class_name": "DDPMPipeline",
+            "scheduler": ["diffusers", scheduler],
+            "unet": ["diffusers", "UNet2DModel"],
+        },
+        "scheduler/scheduler_config.json": {"_class_name": scheduler, **schedule.model_dump(exclude=unused)},
+        "unet/config.json": {"_class_name": "UNet2DModel", **checkpoint.unet.config.model_dump()},
+        "denoised.json": checkpoint.notes.model_dump(),
+    }
+    for name, document in documents.items():
+        write_whole(folder / name, json.dumps(document, indent=2).encode())
+    tensors = {
+        name: t.detach().cpu().contiguous().clone() for name, t in weights.export(checkpoint.unet).items()
+    }
+    with replacing(folder / "unet" / hub.WEIGHT_FILES[0]) as draft:
+        draft.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+
+
+def _load_folder(folder: Path) -> Checkpoint:
+    if (folder / "model_index.json").exists():
+        _check_pipeline(_read_json(folder / "model_index.json"))
+    weights_file = hub.choose_weights(lambda name: (folder / name).exists())
+    if weights_file is None:
+        raise UserError(f"it holds no {hub.WEIGHT_FILES[0]} or .bin, by itself or in unet/")
+    architecture = _read_architecture((folder / weights_file).with_name("config.json"))
+    schedule_file = _find_schedule(folder)
+    schedule = _read_schedule(schedule_file)
+    if weights_file.startswith("unet_ema") or not schedule_file.is_relative_to(folder):
+        log.info("using the weights in %s with the schedule in %s", folder / weights_file, schedule_file)
+    if schedule.learns_variance != (architecture.out_channels != architecture.in_channels):
+        raise UserError(
+            f"out_channels={architecture.out_channels} does not fit variance_type={schedule.variance_type!r}"
+        )
+    notes_file = folder / "denoised.json"
+    notes = _parse(Notes, _read_json(notes_file), notes_file) if notes_file.exists() else Notes()
+    if len(notes.classes or ()) > (architecture.num_class_embeds or 0):
+        raise UserError("denoised.json names more classes than num_class_embeds")
+    return Checkpoint(weights.read_unet(architecture, folder / weights_file), schedule, notes, folder)
+
+
+def _check_pipeline(index: dict[str, Any]) -> None:
+    parts = {name for name, part in index.items() if isinstance(part, list) and any(part)}
+    if foreign := parts - {"unet", "scheduler"}:
+        raise UserError(
+            f"{index.get('_class_name')} is a latent or text-conditioned pipeline"
+            f" (it has {', '.join(sorted(foreign))}); only pixel-space U-Nets are served"
+        )
+
+
+def _read_architecture(path: Path) -> Architecture:
+    config = _read_json(path)
+    if (kind := config.get("_class_name", "UNet2DModel")) != "UNet2DModel":
+        raise UserError(f"{kind} is not implemented; only UNet2DModel is")
+    return _parse(Architecture, _without(config, _EMA_SETTINGS), path)
+
+
+def _find_schedule(folder: Path) -> Path:
+    within_run = re.fullmatch(r"checkpoint-\d+|unet", folder.name)
+    for home in [folder, folder.parent] if within_run else [folder]:
+        for name in hub.SCHEDULE_FILES:
+            if (home / name).exists():
+                return home / name
+    raise UserError("it has no scheduler_config.json; copy in the one that the model was trained with")
+
+
+def _read_schedule(path: Path) -> Schedule:
+    config = _read_json(path)
+    kind = str(config.get("_class_name", "DDPMScheduler"))
+    if kind.removesuffix("Scheduler") not in _SCHEDULERS:
+        raise UserError(f"{kind} is not implemented; save the DDPMScheduler that the model was trained with")
+    if "predict_epsilon" in config:  # Early diffusers' spelling of prediction_type.
+        config.setdefault("prediction_type", "epsilon" if config.pop("predict_epsilon") else "sample")
+    ignored = {name for name in _FLOW_MATCHING_SWITCHES if not config.get(name)}
+    ignored |= set() if kind == "DenoisedScheduler" else _SOLVER_SETTINGS
+    given = {name: value for name, value in _without(config, ignored).items() if value is not None}
+    return _parse(Schedule, given, path)
+
+
+def _without(config: dict[str, Any], names: set[str]) -> dict[str, Any]:
+    return {name: value for name, value in config.items() if name not in names and not name.startswith("_")}
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{path.name} is missing or not a JSON object ({error})") from error
+
+
+def _parse(kind: type[Parsed], settings: dict[str, Any], path: Path) -> Parsed:
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        raise UserError(f"{path.name}: {describe(error)}") from error

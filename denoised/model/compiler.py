@@ -1,0 +1,133 @@
+"""Compile the U-Net ahead of time for this CPU, once, into a cached library that loads in milliseconds."""
+
+import ctypes
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from denoised.files import cache_dir, replacing
+from denoised.model import checkpoint as checkpoints
+from denoised.model.checkpoint import Checkpoint
+from denoised.model.fusion import Tuned
+
+log = logging.getLogger(__name__)
+
+_TRACED_SOURCES = ("compiler.py", "fusion.py", "layers.py", "unet.py")
+
+
+class CompileError(Exception):
+    pass
+
+
+class Library:
+    """A compiled U-Net for one number of rows.
+
+    It is called through AOTInductor's C interface, because torch's own loader holds the GIL for the whole
+    evaluation, which would stall leases and Redis writes.
+    """
+
+    def __init__(self, path: Path, callers: int) -> None:
+        self._library, self._model = ctypes.CDLL(str(path)), ctypes.c_void_p()
+        create = self._library.AOTInductorModelContainerCreateWithDevice
+        if create(ctypes.byref(self._model), ctypes.c_size_t(callers), b"cpu", None):
+            raise CompileError(f"{path} did not load")
+
+    def __call__(self, x: Tensor, condition: Tensor) -> Tensor:
+        capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(
+            [x.contiguous(), condition.contiguous()]
+        )
+        inputs = (ctypes.c_void_p * 2)(*(_capsule_pointer(capsule, None) for capsule in capsules))
+        output = ctypes.c_void_p()
+        run = self._library.AOTInductorModelContainerRun
+        if run(self._model, inputs, ctypes.c_size_t(2), ctypes.byref(output), ctypes.c_size_t(1), None, None):
+            raise MemoryError("the compiled U-Net failed")  # With fixed shapes, only an allocation can.
+        return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(_new_capsule(output, None, None))
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
+    ("PyCapsule_New", ctypes.pythonapi)
+)
+
+
+def libraries(checkpoint: Checkpoint, dtype: torch.dtype, tiles: list[int]) -> dict[int, Library]:
+    """A library for each number of rows, compiling those that the cache lacks."""
+    stem = f"{checkpoint.fingerprint}-{_build_id(dtype)}"
+    paths = {rows: cache_dir() / "compiled" / f"{stem}-{rows}.so" for rows in tiles}
+    try:
+        if missing := {rows: path for rows, path in paths.items() if not path.exists()}:
+            _compile_apart(checkpoint, dtype, missing)
+        return {rows: Library(path, torch.get_num_threads()) for rows, path in paths.items()}
+    except OSError as error:
+        raise CompileError(str(error)) from error
+
+
+def _build_id(dtype: torch.dtype) -> str:
+    processor = sorted(torch.cpu.get_capabilities().items())
+    digest = hashlib.sha256(repr((dtype, torch.__version__, platform.libc_ver(), processor)).encode())
+    for name in _TRACED_SOURCES:
+        digest.update(Path(__file__).with_name(name).read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def _compile_apart(checkpoint: Checkpoint, dtype: torch.dtype, paths: dict[int, Path]) -> None:
+    """Compile in other processes, so that the compiler's gigabyte is not the worker's to keep."""
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        raise CompileError("there is no C++ compiler; install g++")
+    log.info("compiling the U-Net for this CPU: a minute or two, this once (DENOISED_COMPILE=false skips it)")
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
+        checkpoints.save(checkpoint, Path(scratch))
+        compilers = []
+        for rows, path in paths.items():
+            arguments = [scratch, str(dtype).removeprefix("torch."), str(rows), str(path)]
+            report = Path(scratch, f"{rows}.log")
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-m", __name__, *arguments],
+                env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/{rows}", "TMPDIR": scratch},
+                stdout=cleanup.enter_context(report.open("wb")),
+                stderr=subprocess.STDOUT,
+                process_group=0,
+            )
+            cleanup.callback(_end_group, process)
+            compilers.append((process, report))
+        for process, report in compilers:
+            if process.wait():
+                raise CompileError(f"the compiler failed: {report.read_text(errors='replace')[-400:]!r}")
+
+
+def _end_group(process: "subprocess.Popen[bytes]") -> None:
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+@torch.no_grad()
+def _compile(folder: str, dtype: str, rows: str, path: str) -> None:
+    import torch._inductor
+
+    unet = checkpoints.load(folder).unet
+    zeros = torch.zeros(int(rows))
+    example = (torch.zeros(int(rows), *unet.config.image_shape), unet.condition(zeros, zeros.long()))
+    program = torch.export.export(Tuned(unet, getattr(torch, dtype), for_compiler=True), example)
+    # Freezing packs the weights for oneDNN. The same code must serve any number of threads.
+    options = {"freezing": True, "cpp.dynamic_threads": True, "compile_threads": 1}
+    library = torch._inductor.aot_compile(program.module(), example, options=options)
+    with replacing(Path(path)) as draft:
+        shutil.copyfile(str(library), draft)
+
+
+if __name__ == "__main__":
+    _compile(*sys.argv[1:])

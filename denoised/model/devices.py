@@ -1,0 +1,64 @@
+"""What a device is good at, derived from its properties and never from a timing."""
+
+import ctypes
+import math
+import sys
+
+import torch
+
+from denoised.errors import UserError
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_FLOP_TO_FILL_A_CPU = 4e9  # Below this, a call's overhead outweighs its arithmetic.
+_PIXELS_TO_FILL_A_MULTIPROCESSOR = 256
+
+
+def visible(wanted: str) -> list[torch.device]:
+    """The devices that `auto`, `cpu`, `cuda` or `cuda:N` stands for."""
+    gpus = [] if wanted == "cpu" else [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
+    if not wanted.startswith("cuda"):
+        return gpus or [torch.device("cpu")]
+    if chosen := [gpu for gpu in gpus if wanted in ("cuda", str(gpu))]:
+        return chosen
+    raise UserError(
+        f"DENOISED_DEVICE={wanted}, but torch {torch.__version__} sees {len(gpus)} GPUs;"
+        " check the driver, or set DENOISED_DEVICE=cpu"
+    )
+
+
+def native_precision(device: torch.device) -> str:
+    """The narrowest format that the hardware multiplies natively."""
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    abilities = torch.cpu.get_capabilities()
+    return "bf16" if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
+
+
+def filling_rows(device: torch.device, flop: float, pixels: int) -> int:
+    """The smallest power of two of rows that keeps the device busy."""
+    if device.type == "cuda":
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        rows = min(multiprocessors * _PIXELS_TO_FILL_A_MULTIPROCESSOR / pixels, 64)
+    else:
+        rows = min(_FLOP_TO_FILL_A_CPU / flop, 8)
+    return 2 ** max(0, math.floor(math.log2(rows)))
+
+
+def prepare(device: torch.device) -> None:
+    """Process-wide settings for repeatable, fast evaluations."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.allow_tf32 = False
+    if sys.platform == "linux":
+        # Left alone, glibc returns activations to the kernel after each layer and faults them in again.
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)

@@ -1,0 +1,146 @@
+"""The U-Net as it is served: the fastest form on this device that agrees with plain fp32."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor, nn
+
+from denoised.errors import UserError
+from denoised.model import compiler, devices
+from denoised.model.checkpoint import Checkpoint
+from denoised.model.fusion import Tuned
+from denoised.model.tiles import CudaGraph, Program, Tiles
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = {"fp32": 1e-3, "bf16": 0.05, "fp16": 0.02}  # Relative L2 distance from plain fp32.
+COMPILE_FROM_FLOP = 1e8  # For smaller networks, compiling takes longer than it is likely to save.
+LARGE_TILE_UP_TO_FLOP = 1e11  # Beyond this one row amortises its weights, and more only lengthen a step.
+TILES_PER_BATCH = 4
+
+
+class Network:
+    """Call it with noisy images and a (timestep, label) for each. A row's output never depends on the rest."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, precision: str = "auto", compiled: bool = True
+    ) -> None:
+        devices.prepare(device)
+        self.checkpoint, self.device = checkpoint, device
+        self._condition = lru_cache(maxsize=4096)(self._compute_condition)
+        precision = devices.native_precision(device) if precision == "auto" else precision
+        try:
+            self._unet = checkpoint.unet.to(device)
+            self._choose_form(precision, compiled)
+        except torch.OutOfMemoryError as error:
+            raise UserError(f"{device} has too little free memory for one image of this model") from error
+
+    def __call__(self, x: Tensor, conditions: Sequence[tuple[float, int]]) -> Tensor:
+        return self._tiles(x, self._stack(conditions))
+
+    @property
+    def batch(self) -> int:
+        """How many rows are worth stepping together."""
+        return self._tiles.batch * (TILES_PER_BATCH if self.device.type == "cuda" else 1)
+
+    def _compute_condition(self, timestep: float, label: int) -> Tensor:
+        on_device = partial(torch.tensor, device=self.device)
+        return self._unet.condition(on_device([timestep], dtype=torch.float32), on_device([label]))[0]
+
+    def _stack(self, conditions: Sequence[tuple[float, int]]) -> Tensor:
+        return torch.stack([self._condition(*condition) for condition in conditions])
+
+    def _probe(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Noise at timesteps across the process; the first rows are the same whatever `rows` is."""
+        noise = [
+            torch.randn(self.checkpoint.shape, generator=torch.Generator().manual_seed(i))
+            for i in range(rows)
+        ]
+        last = self.checkpoint.schedule.last
+        return torch.stack(noise).to(self.device), self._stack(
+            [(last // (1 + i % 4), 0) for i in range(rows)]
+        )
+
+    def _choose_form(self, precision: str, compiled: bool) -> None:
+        self.flop = _count_flop(self._unet, *self._probe(1))
+        tile = devices.filling_rows(self.device, self.flop, math.prod(self.checkpoint.shape[1:]))
+        probe = self._probe(2 if self.flop < LARGE_TILE_UP_TO_FLOP else 1)
+        expected = self._unet(*probe)
+        forms: list[tuple[str, str, Callable[[int], dict[int, Program]]]] = [
+            ("fused", precision, partial(self._fused, precision)),
+            ("plain", "fp32", lambda rows: {rows: self._unet}),
+        ]
+        if compiled and self.device.type == "cpu" and self.flop >= COMPILE_FROM_FLOP:
+            forms.insert(0, ("compiled", precision, partial(self._compiled, precision)))
+        for self.form, self.precision, build in forms:  # noqa: B020
+            try:
+                self._tiles = self._fit_in_memory(build, tile)
+            except compiler.CompileError as error:
+                log.warning("not using the compiled U-Net: %s", error)
+                continue
+            distance = float((self._tiles(*probe) - expected).norm() / expected.norm().clamp_min(1e-6))
+            if distance <= TOLERANCE[self.precision] or self.form == "plain":
+                return
+            log.warning(
+                "not using the %s %s U-Net: it is %.1f%% off fp32", self.form, precision, 100 * distance
+            )
+
+    def _fused(self, precision: str, rows: int) -> dict[int, Program]:
+        tuned = Tuned(self._unet, devices.DTYPES[precision])
+        if self.device.type == "cpu":
+            return {rows: tuned}
+        return {size: CudaGraph(tuned, *self._probe(size)) for size in {rows, 1}}
+
+    def _compiled(self, precision: str, rows: int) -> dict[int, Program]:
+        sizes = [rows, TILES_PER_BATCH] if rows == 1 and self.flop < LARGE_TILE_UP_TO_FLOP else [rows]
+        return dict(compiler.libraries(self.checkpoint, devices.DTYPES[precision], sizes))
+
+    def _fit_in_memory(self, build: Callable[[int], dict[int, Program]], tile: int) -> Tiles:
+        while True:
+            try:
+                return self._keep_bit_equal(build(tile), tile)
+            except torch.OutOfMemoryError:
+                if tile == 1:
+                    raise
+            tile //= 2
+            torch.cuda.empty_cache()
+            log.warning("too little memory on %s: trying %d rows at a time", self.device, tile)
+
+    def _keep_bit_equal(self, programs: dict[int, Program], tile: int) -> Tiles:
+        """Use further tile sizes, and lanes, only where they give the very bits of the base tile."""
+        base = Tiles({tile: programs[tile]})
+        can_use_lanes = isinstance(
+            programs[tile], compiler.Library
+        )  # In Python, lanes would queue for the GIL.
+        lanes = torch.get_num_threads() if can_use_lanes else 1
+        if len(programs) == 1 and lanes == 1:
+            return base
+        x, condition = self._probe(max(programs) * min(lanes, 2))
+        expected = base(x, condition)
+
+        def is_bit_equal(size: int, lanes: int = 1) -> bool:
+            alone = Tiles({size: programs[size]})
+            output = alone.in_lanes(lanes, x, condition) if lanes > 1 else alone(x, condition)
+            return torch.equal(output, expected)
+
+        equal = {size: programs[size] for size in programs if size == tile or is_bit_equal(size)}
+        return Tiles(equal, lanes if lanes > 1 and all(is_bit_equal(size, lanes) for size in equal) else 1)
+
+
+def _count_flop(unet: nn.Module, x: Tensor, condition: Tensor) -> float:
+    """The arithmetic of one row's convolutions."""
+    counts: list[int] = []
+
+    def count(conv: nn.Conv2d, _: object, output: Tensor) -> None:
+        counts.append(2 * conv.weight.numel() * output[0, 0].numel())
+
+    hooks = [
+        module.register_forward_hook(count) for module in unet.modules() if isinstance(module, nn.Conv2d)
+    ]
+    unet(x, condition)
+    for hook in hooks:
+        hook.remove()
+    return sum(counts)

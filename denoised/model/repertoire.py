@@ -1,0 +1,62 @@
+"""Every way in which one model can be sampled."""
+
+import hashlib
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import torch
+
+from denoised.model import calibration
+from denoised.model.checkpoint import Checkpoint
+from denoised.model.samplers import general_table
+from denoised.model.table import Table, resampled
+
+BEST_GENERAL_SAMPLER = "unipc"
+# Raise this with any change to a general sampler's table, so that no accepted job is drawn by the new one.
+TABLES_VERSION = 1
+
+
+class Steps(NamedTuple):
+    fewest: int
+    default: int
+    most: int
+
+
+class Repertoire:
+    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+        self.checkpoint, self.device = checkpoint, device
+        self.calibration = calibration.find(checkpoint)
+        self.table = lru_cache(maxsize=256)(self._build_table)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers weights, schedule and tables."""
+        fits = self.calibration.fits if self.calibration else {}
+        tables = [(fit.timesteps, [(mix.gains, mix.offset) for mix in fit.mixes]) for fit in fits.values()]
+        return hashlib.sha256(
+            repr((self.checkpoint.fingerprint, TABLES_VERSION, tables)).encode()
+        ).hexdigest()[:16]
+
+    @property
+    def general_samplers(self) -> dict[str, Steps]:
+        chain = self.checkpoint.schedule.num_train_timesteps
+        solvers = {"ddpm": chain, "ddim": 50, "dpmpp": 20, "unipc": 15}
+        # With few steps, noise is added faster than these can take it out.
+        diffusions = dict.fromkeys(("langevin", "sde", "pc"), Steps(100, 300, max(chain, 1000)))
+        return {name: Steps(1, min(steps, chain), chain) for name, steps in solvers.items()} | diffusions
+
+    @property
+    def fitted_steps(self) -> list[int]:
+        """The step counts at which a fitted table beat the general solver."""
+        return [steps for steps, fit in self.calibration.fits.items() if fit.wins] if self.calibration else []
+
+    def _build_table(
+        self, sampler: str, steps: int, eta: float = 0.0, strength: float | None = None, visits: int = 1
+    ) -> Table:
+        """`steps` levels, each evaluated `visits` times; an edit starts at `strength` of the way up."""
+        schedule = self.checkpoint.schedule
+        if sampler == "fitted" and self.calibration:
+            return self.calibration.fits[steps].table(self.checkpoint, self.device)
+        start = None if strength is None else strength * schedule.last
+        table = general_table(schedule, sampler, steps, eta, start)
+        return resampled(schedule, table, visits) if visits > 1 else table

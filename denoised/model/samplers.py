@@ -1,0 +1,191 @@
+"""The general samplers: pure functions from a schedule and timesteps to a table."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from denoised.model import timesteps as grids
+from denoised.model.schedule import Floats, Level, Schedule
+from denoised.model.table import Table, tabulate
+
+LANGEVIN_RATE = 0.1  # The step size, as a share of σ².
+CORRECTOR_RATE = 2 * 0.16**2  # Song et al. 2021's signal-to-noise ratio of 0.16, given ‖ε‖ ≈ ‖z‖.
+
+
+def ddpm(schedule: Schedule, timesteps: Floats) -> Table:
+    """Ancestral sampling from the posterior q(x_next | x, x₀) (Ho et al. 2020, eq. 7)."""
+    now = schedule.level(timesteps)
+    then = now.following()
+    beta = 1 - (now.a / then.a) ** 2
+    posterior = beta * (then.s / now.s) ** 2
+    noisy = then.sigma > 0
+    # β in place of the posterior variance ruins a chain that skips steps (Song et al. 2020, table 1).
+    unbroken = timesteps - np.append(timesteps[1:], -1) == 1
+
+    noise, slope, root = np.sqrt(posterior), np.zeros_like(beta), np.zeros_like(beta)
+    if schedule.variance_type == "fixed_large" and unbroken.all():
+        noise = np.sqrt(beta) * noisy
+    elif schedule.variance_type == "learned" and unbroken.all():
+        noise, root = 1.0 * noisy, 1.0 * noisy
+    elif schedule.variance_type == "learned_range":  # Nichol & Dhariwal 2021, eq. 15
+        noise = (beta * posterior) ** 0.25
+        slope = np.log(beta / np.where(noisy, posterior, beta)) / 4
+    return tabulate(
+        schedule,
+        timesteps,
+        estimates=then.a * beta / now.s**2,
+        clip=_clip(schedule),
+        keep=now.a / then.a * (then.s / now.s) ** 2,
+        noise=noise,
+        learned_slope=slope,
+        learned_root=root,
+    )
+
+
+def ddim(schedule: Schedule, timesteps: Floats, eta: float = 0.0, then: Level | None = None) -> Table:
+    """Song et al. 2020, eq. 12, mixing the clipped x₀ with the unclipped ε as diffusers does."""
+    now = schedule.level(timesteps)
+    then = then or now.following()
+    variance = eta**2 * (then.s / now.s) ** 2 * (1 - (now.a / then.a) ** 2)
+    return tabulate(
+        schedule,
+        timesteps,
+        estimates=then.a,
+        clip=_clip(schedule),
+        epsilon=np.sqrt(then.s**2 - variance),
+        noise=np.sqrt(variance),
+    )
+
+
+def dpmpp(schedule: Schedule, timesteps: Floats) -> Table:
+    """DPM-Solver++ 2M (Lu et al. 2022): x₀ is extrapolated linearly in log σ."""
+    sigmas = schedule.sigma(timesteps)
+    weights = np.zeros((len(sigmas), 2))
+    weights[:, 0] = 1 - Level(sigmas).following().sigma / sigmas
+    strides = -np.diff(np.log(sigmas))
+    lean = weights[1:-1, 0] * strides[1:] / strides[:-1] / 2
+    weights[1:-1] += np.outer(lean, [1, -1])
+    return _flow(schedule, timesteps, weights)
+
+
+def unipc(schedule: Schedule, timesteps: Floats, order: int = 2) -> Table:
+    """UniPC (Zhao et al. 2023): each evaluation also corrects the step that led to it, at no cost."""
+    sigmas, steps = schedule.sigma(timesteps), len(timesteps)
+    weights = np.zeros((steps, order + 1))
+    weights[-1, 0] = 1
+    for k in range(steps - 1):
+        used = min(
+            order, k + 1, steps - k
+        )  # The order rises as history allows, and falls for the last steps.
+        predictor = _integrate(sigmas[k::-1][:used], sigmas[k], sigmas[k + 1])
+        weights[k, :used] += predictor
+        if k + 2 < steps:
+            corrector = _integrate(sigmas[k + 1 :: -1][: used + 1], sigmas[k], sigmas[k + 1])
+            weights[k + 1, : used + 1] += (
+                (corrector - np.append(0, predictor)) * sigmas[k + 2] / sigmas[k + 1]
+            )
+    return _flow(schedule, timesteps, weights)
+
+
+def langevin(schedule: Schedule, timesteps: Floats) -> Table:
+    """Annealed Langevin dynamics (Song & Ermon 2019, algorithm 1), then one denoising step."""
+    now = schedule.level(timesteps)
+    # On a short descent the steps must be long enough for the noise to keep up with the falling level.
+    fall = math.log(now.sigma[0] / now.sigma[-1]) / len(timesteps)
+    return _diffuse(
+        schedule, timesteps, *_langevin_step(now, now.following(), min(LANGEVIN_RATE + 4 * fall, 1))
+    )
+
+
+def sde(schedule: Schedule, timesteps: Floats) -> Table:
+    """Euler–Maruyama on the reverse-time SDE (Song et al. 2021, eq. 6), then one denoising step."""
+    now = schedule.level(timesteps)
+    return _diffuse(schedule, timesteps, *_euler_maruyama_step(schedule, now, now.following()))
+
+
+def pc(schedule: Schedule, timesteps: Floats) -> Table:
+    """Predictor–corrector (Song et al. 2021, algorithm 1): a Langevin step wherever a level repeats."""
+    now = schedule.level(timesteps)
+    then = now.following()
+    corrector, predictor = (
+        _langevin_step(now, then, CORRECTOR_RATE),
+        _euler_maruyama_step(schedule, now, then),
+    )
+    return _diffuse(schedule, timesteps, *np.where(then.sigma == now.sigma, corrector, predictor))
+
+
+def general_table(
+    schedule: Schedule, sampler: str, steps: int, eta: float = 0.0, start: float | None = None
+) -> Table:
+    """The named sampler's table of exactly `steps` evaluations, from the top or from timestep `start`."""
+    matched = grids.as_diffusers(schedule, steps) if start is None else None
+    start = grids.top(schedule, steps) if start is None else min(start, grids.top(schedule, steps))
+    if sampler == "ddim" and matched is not None:
+        # diffusers lands each step one stride down, whichever timestep it evaluates next.
+        landings = matched - schedule.num_train_timesteps // steps
+        final = 0.0 if schedule.set_alpha_to_one else schedule.sigma(0)
+        return ddim(schedule, matched, eta, Level(np.where(landings < 0, final, schedule.sigma(landings))))
+    if sampler == "ddim":
+        return ddim(schedule, grids.uniform(schedule, steps, start), eta)
+    if sampler == "ddpm":
+        whole_chain = matched is not None and steps == schedule.num_train_timesteps
+        return ddpm(schedule, matched if whole_chain else grids.uniform(schedule, steps, start))  # type: ignore[arg-type]
+    if sampler in _FLOW_SOLVERS:
+        return _FLOW_SOLVERS[sampler](schedule, grids.karras(schedule, steps, start))
+    levels = steps // 2 + 1 if sampler == "pc" else steps
+    timesteps = grids.geometric(schedule, levels, start)
+    if sampler == "pc":
+        timesteps = np.repeat(timesteps, 2)[1 : steps + 1]
+    return _DIFFUSION_SOLVERS[sampler](schedule, timesteps if schedule.continuous else timesteps.round())
+
+
+_Solver = Callable[[Schedule, Floats], Table]
+_FLOW_SOLVERS: dict[str, _Solver] = {"dpmpp": dpmpp, "unipc": unipc}
+_DIFFUSION_SOLVERS: dict[str, _Solver] = {"langevin": langevin, "sde": sde, "pc": pc}
+
+
+def _clip(schedule: Schedule) -> float:
+    return schedule.clip_sample_range if schedule.clip_sample else np.inf
+
+
+def _flow(schedule: Schedule, timesteps: Floats, weights: Floats) -> Table:
+    """The probability-flow step y ← (σ'/σ) y + Σ weights·x₀ on y = x / a."""
+    now = schedule.level(timesteps)
+    then = now.following()
+    return tabulate(schedule, timesteps, estimates=weights * then.a[:, None], keep=then.s / now.s)
+
+
+def _integrate(nodes: Floats, sigma_from: float, sigma_to: float) -> Floats:
+    """Weights of x₀ at `nodes` in a flow step, exact where x₀ is a polynomial in log σ."""
+    offsets, stride = np.log(sigma_from / nodes), math.log(sigma_from / sigma_to)
+    points, point_weights = np.polynomial.legendre.leggauss(16)
+    u = (points + 1) * stride / 2
+    moments = np.vander(u, len(nodes), increasing=True).T @ (np.exp(u - stride) * point_weights * stride / 2)
+    return np.linalg.solve(np.vander(offsets, increasing=True).T, moments)
+
+
+def _langevin_step(now: Level, then: Level, rate: float) -> tuple[Floats, Floats, Floats]:
+    """y ← y − rate σ ε + √(2 rate) σ z, as weights of (x, ε, z).
+
+    The factor 1 − rate / 2 removes the excess variance of a finite step, which would be left as grain.
+    """
+    scale = then.a * now.sigma
+    return then.a / now.a, -rate * scale, math.sqrt(2 * rate * (1 - rate / 2)) * scale
+
+
+def _euler_maruyama_step(schedule: Schedule, now: Level, then: Level) -> tuple[Floats, Floats, Floats]:
+    """x ← x − (f − g² score) dt + g √dt z, as weights of (x, ε, z); `spread` is g² dt."""
+    if schedule.exploding:
+        spread = now.sigma**2 - then.sigma**2
+        return then.a / now.a, -then.a * spread / now.sigma, then.a * np.sqrt(spread)
+    spread = 2 * np.log(then.a / now.a)
+    return 1 + spread / 2, -spread / now.s, np.sqrt(spread)
+
+
+def _diffuse(schedule: Schedule, timesteps: Floats, keep: Floats, epsilon: Floats, noise: Floats) -> Table:
+    """Take these steps, except that the last one returns x₀."""
+    moves = np.arange(len(timesteps)) < len(timesteps) - 1
+    return tabulate(
+        schedule, timesteps, ~moves, keep=keep * moves, epsilon=epsilon * moves, noise=noise * moves
+    )

@@ -1,0 +1,91 @@
+"""Evaluate any number of rows with programs that each take a fixed number.
+
+Libraries choose kernels by shape, and kernels round differently. Fixed shapes are what make a row's
+bits independent of how many others there are.
+"""
+
+import math
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
+
+import torch
+from torch import Tensor
+
+Program = Callable[[Tensor, Tensor], Tensor]
+
+
+class Tiles:
+    """With `lanes`, single threads each take their own rows and never wait for one another between layers."""
+
+    def __init__(self, programs: dict[int, Program], lanes: int = 1) -> None:
+        self.programs, self.lanes = programs, lanes
+
+    @property
+    def batch(self) -> int:
+        """The rows that give every lane its largest tile."""
+        return max(self.programs) * self.lanes
+
+    def __call__(self, x: Tensor, condition: Tensor) -> Tensor:
+        smallest = min(self.programs)
+        tiles = math.ceil(len(x) / smallest)
+        # A remainder that would leave half the lanes idle is better done by all threads together.
+        remainder = tiles % self.lanes if tiles % self.lanes <= self.lanes // 2 else 0
+        laned = (tiles - remainder) * smallest if self.lanes > 1 else 0
+        outputs = [self.in_lanes(self.lanes, x[:laned], condition[:laned])] if laned else []
+        if laned < len(x):
+            outputs.append(self._in_turn(x[laned:], condition[laned:]))
+        return torch.cat(outputs)
+
+    def in_lanes(self, lanes: int, x: Tensor, condition: Tensor) -> Tensor:
+        smallest = min(self.programs)
+        share = math.ceil(len(x) / smallest / lanes) * smallest
+        return torch.cat(
+            list(_lane_threads(lanes).map(self._in_turn, x.split(share), condition.split(share)))
+        )
+
+    def _in_turn(self, x: Tensor, condition: Tensor) -> Tensor:
+        outputs = []
+        while rows := len(x):
+            tile = max((size for size in self.programs if size <= rows), default=min(self.programs))
+            outputs.append(self.programs[tile](_first(tile, x), _first(tile, condition))[:rows])
+            x, condition = x[tile:], condition[tile:]
+        return torch.cat(outputs)
+
+
+class CudaGraph:
+    """A program's kernels, captured once and replayed in one launch."""
+
+    def __init__(self, program: Program, x: Tensor, condition: Tensor) -> None:
+        self._program = program  # The graph reads its weights.
+        self._x, self._condition = x.clone(), condition.clone()
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):  # Libraries allocate on first use, which a capture cannot hold.
+            for _ in range(3):
+                program(self._x, self._condition)
+        torch.cuda.current_stream().wait_stream(side)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph):
+            self._output = program(self._x, self._condition)
+
+    def __call__(self, x: Tensor, condition: Tensor) -> Tensor:
+        self._x.copy_(x)
+        self._condition.copy_(condition)
+        self._graph.replay()
+        return self._output.clone()
+
+
+def _first(rows: int, tensor: Tensor) -> Tensor:
+    """The first `rows` rows, padded with zeros if there are fewer."""
+    missing = rows - len(tensor)
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing > 0 else tensor[:rows]
+
+
+@cache
+def _lane_threads(lanes: int) -> ThreadPoolExecutor:
+    def go_single_threaded() -> None:
+        torch.get_num_threads()  # torch sets a thread up on first use, which would undo the next line.
+        torch.set_num_threads(1)
+
+    return ThreadPoolExecutor(lanes, "lane", go_single_threaded)
