@@ -1,0 +1,1 @@
+"""What a job is, and every Redis operation on one. No torch, no HTTP."""

@@ -1,0 +1,161 @@
+"""The API's side of Redis: submit, read, download and cancel."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+from redis.commands.core import AsyncScript
+from rq.job import Job as RQJob
+
+from denoised.jobs import scripts
+from denoised.jobs.card import Card
+from denoised.jobs.job import Record
+from denoised.jobs.request import Order
+from denoised.settings import Settings
+
+CONNECTIONS = 32  # Waiting clients hold none.
+
+
+class Caller(NamedTuple):
+    """Known by an API key's owner name, or by one job's token."""
+
+    owner: str | None = None
+    token: str | None = None
+
+
+class Replay(NamedTuple):
+    """Digests of an idempotency key and of the request that came with it."""
+
+    key: str
+    request: str
+
+
+class Refused(Exception):
+    def __init__(
+        self,
+        reason: Literal["mismatch", "retired", "key_full", "queue_full", "storage_full"],
+        seconds: int = 1,
+    ) -> None:
+        self.reason, self.seconds = reason, seconds
+
+
+class NoSuchJob(Exception):
+    """It never existed, has expired, or is someone else's."""
+
+
+class Desk:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        # One retry replaces a connection that a restart of Redis left dead. Every script is safe to repeat.
+        pool = BlockingConnectionPool.from_url(
+            scripts.redis_url(settings),
+            max_connections=CONNECTIONS,
+            timeout=None,
+            socket_timeout=None,
+            retry=Retry(NoBackoff(), 1),
+        )
+        self.redis = Redis.from_pool(pool)
+        self._scripts: dict[str, AsyncScript] = {}
+
+    async def submit(
+        self,
+        job_id: str,
+        order: Order,
+        card: Card,
+        owner: str,
+        inputs: Mapping[str, bytes],
+        replay: Replay | None,
+    ) -> Record:
+        stored = RQJob.create(
+            "denoised.draw",  # A label only: workers never call what a payload names.
+            kwargs=order.model_dump(),
+            connection=self.redis,  # type: ignore[arg-type]
+            id=job_id,
+            origin=f"{card.version}/{owner}",
+            description=order.model_dump_json(),
+            serializer="json",
+        ).to_dict()
+        payload = stored.pop("data")
+        job = {name: value for name, value in stored.items() if value} | {
+            "id": job_id,
+            "format": scripts.JOB_FORMAT,
+            "enqueued_at": stored["created_at"],
+            "result_ttl": self._settings.result_ttl_seconds,
+            "version": card.version,
+            "owner": owner,
+            "token": secrets.token_urlsafe(18),
+            "total": order.n * order.evaluations_per_image,
+            "done": 0,
+            "ready": "0" * order.n,
+            "fetched": "0" * order.n,
+            "bytes": order.n * card.png_bytes + sum(map(len, inputs.values())),
+        }
+        if replay:
+            job |= {"replay": f"{owner}:{replay.key}", "digest": replay.request}
+        limits = self._settings.model_dump(include={"max_queued_per_key", "max_queued", "max_stored_bytes"})
+        outcome, *rest = await self._run(
+            "submit", payload, *inputs.values(), job=job, inputs=[*inputs], **limits
+        )
+        if outcome != b"accepted":
+            raise Refused(outcome.decode(), *rest)
+        return Record.model_validate_json(rest[0])
+
+    async def read(self, job_id: str, caller: Caller) -> Record:
+        return Record.model_validate_json(await self._on_job("read", job_id, caller))
+
+    async def page(self, owner: str, limit: int, before: float | None) -> list[Record]:
+        cursor = None if before is None else repr(before)
+        return [
+            Record.model_validate_json(j)
+            for j in await self._run("list", owner=owner, limit=limit, before=cursor)
+        ]
+
+    async def download(
+        self, job_id: str, caller: Caller, index: int | None = None
+    ) -> tuple[Record, list[bytes | None]]:
+        """One image, or all those of a job that has ended. They then count as downloaded."""
+        record, *pngs = await self._on_job("download", job_id, caller, index=index)
+        return Record.model_validate_json(record), pngs
+
+    async def preview(self, job_id: str, caller: Caller) -> tuple[Record, bool, list[bytes | None]]:
+        """Each image or its latest estimate, and whether those are current. Asking starts the previews."""
+        record, current, *pngs = await self._on_job("preview", job_id, caller)
+        return Record.model_validate_json(record), bool(current), pngs
+
+    async def cancel(self, job_id: str, caller: Caller, *, remove: bool = False) -> Record:
+        return Record.model_validate_json(await self._on_job("cancel", job_id, caller, remove=remove))
+
+    async def cards(self) -> list[Card]:
+        """Live versions first, the newest leading; then the rest, by when a worker last served them."""
+        entries = await self._run("cards")
+        entries.sort(
+            key=lambda entry: (entry[1] > 0, float(entry[2] if entry[1] else entry[3])), reverse=True
+        )
+        return [Card.model_validate(json.loads(card) | {"workers": workers}) for card, workers, *_ in entries]
+
+    async def statistics(self) -> dict[str, Any]:
+        return json.loads(await self._run("statistics"))
+
+    async def sweep(self) -> list[str]:
+        """Returns the jobs that were taken from dead workers."""
+        return [
+            job_id.decode() for job_id in await self._run("sweep", **scripts.sweep_arguments(self._settings))
+        ]
+
+    async def _on_job(self, script: str, job_id: str, caller: Caller, **values: Any) -> Any:
+        reply = await self._run(script, id=job_id, owner=caller.owner, token=caller.token, **values)
+        if reply is None:
+            raise NoSuchJob
+        return reply
+
+    async def _run(self, script: str, *files: bytes, **values: Any) -> Any:
+        if script not in self._scripts:
+            self._scripts[script] = self.redis.register_script(scripts.source(script))
+        with scripts.reaching_redis():
+            async with asyncio.timeout(scripts.TIMEOUT_SECONDS):
+                return await self._scripts[script](args=[scripts.arguments(**values), *files])

@@ -1,0 +1,85 @@
+"""A job as its caller sees it."""
+
+from datetime import datetime
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field, Json
+
+from denoised.jobs.request import Order, seed_of
+
+Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
+STATUS_OF_RQ: dict[str, Status] = {
+    "queued": "queued",
+    "started": "running",
+    "finished": "succeeded",
+    "failed": "failed",
+    "canceled": "canceled",
+}
+
+
+class Record(BaseModel):
+    """What Redis reports of a job."""
+
+    id: str
+    rq_status: str = Field(alias="status")
+    order: Json[dict[str, Any]]
+    token: str
+    ready: str  # "1" or "0" for each image.
+    done: int
+    total: int
+    attempts: int = 0
+    error: str = ""
+    position: int | None = None
+    eta: float | None = None
+    created: float
+    started: float | None = None
+    ended: float | None = None
+    expires: float | None = None
+
+    @property
+    def status(self) -> Status:
+        return STATUS_OF_RQ[self.rq_status]
+
+    def seed_of(self, index: int) -> int:
+        return seed_of(self.order["seed"], index)
+
+
+class Progress(BaseModel):
+    """Network evaluations over all images. It never goes back."""
+
+    done: int
+    total: int
+    fraction: float
+
+
+class Image(BaseModel):
+    index: int
+    seed: int
+    url: str
+
+
+class Links(BaseModel):
+    """These carry a token that reads this job alone, so they work without a key."""
+
+    job: str
+    events: str
+    preview: str
+    grid: str
+    zip: str
+
+
+class Job(BaseModel):
+    id: str
+    status: Status
+    request: Order
+    progress: Progress
+    queue_position: int | None = Field(description="1 is next. Short jobs may go sooner.")
+    eta_seconds: float | None
+    attempts: int
+    images: list[Image] = Field(description="The finished ones.")
+    urls: Links
+    error: str | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    expires_at: datetime | None

@@ -1,0 +1,2 @@
+local job = load_owned()
+return job and view(job)

@@ -1,0 +1,96 @@
+"""What a caller may ask for, and the same with every default resolved."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+MAX_IMAGES = 256
+MAX_STEPS = 10_000
+SEEDS = 2**32
+
+Sampler = Literal["ddpm", "ddim", "dpmpp", "unipc", "fitted", "langevin", "sde", "pc"]
+Repaint = Literal["white", "black", "transparent", "opaque"]
+
+
+def seed_of(first: int, index: int) -> int:
+    return (first + index) % SEEDS
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must not be true or false")
+    return value
+
+
+NotBoolean = BeforeValidator(_not_boolean)
+Name = Annotated[str, Field(max_length=255)]
+Count = Annotated[int, Field(ge=1, le=MAX_IMAGES), NotBoolean]
+Seed = Annotated[int, Field(ge=0, le=SEEDS - 1), NotBoolean]
+Steps = Annotated[int, Field(ge=1, le=MAX_STEPS), NotBoolean]
+Share = Annotated[float, Field(ge=0, le=1), NotBoolean]
+Guidance = Annotated[float, Field(ge=0, le=30), NotBoolean]
+Visits = Annotated[int, Field(ge=1, le=20), NotBoolean]
+
+
+class GenerateRequest(BaseModel):
+    """Every field is optional. `GET /v1/models` shows what each model allows, and its defaults."""
+
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        json_schema_extra={"examples": [{"n": 4, "seed": 7}, {"sampler": "ddim", "steps": 20, "eta": 0.5}]},
+    )
+
+    model: Name | None = Field(None, description="A served model's name.")
+    fingerprint: Name | None = Field(None, description="Pins the model's version.")
+    n: Count | None = Field(None, description="How many images; 1 by default.")
+    seed: Seed | None = Field(None, description="Image i uses (seed + i) mod 2³²; random by default.")
+    sampler: Sampler | None = None
+    steps: Steps | None = None
+    eta: Share | None = Field(None, description="The noise of the ddim sampler.")
+    label: Annotated[int | Name, NotBoolean] | None = Field(
+        None, description="A class's name or index. Without it, an image takes class (its seed mod classes)."
+    )
+    guidance: Guidance | None = Field(None, description="The classifier-free guidance scale; 1 is none.")
+
+
+class EditRequest(GenerateRequest):
+    strength: Share | None = Field(None, description="How much noise to add; 0.5 by default, 1 with a mask.")
+    repaint: Repaint | None = Field(None, description="Which part of the mask to repaint.")
+    resample: Visits | None = Field(None, description="Evaluations at each noise level when inpainting.")
+
+
+_IF_IT_APPLIES: Any = Field(None, exclude_if=lambda value: value is None)
+
+
+class Order(BaseModel):
+    """A request with every default resolved. Posting it again gives the same pictures."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str
+    fingerprint: str
+    n: Count
+    seed: Seed
+    sampler: Sampler
+    steps: Steps
+    eta: Share | None = _IF_IT_APPLIES
+    label: str | None = _IF_IT_APPLIES
+    guidance: Guidance | None = _IF_IT_APPLIES
+    strength: Share | None = _IF_IT_APPLIES
+    repaint: Repaint | None = _IF_IT_APPLIES
+    resample: Visits | None = _IF_IT_APPLIES
+
+    @property
+    def levels(self) -> int:
+        """The noise levels visited: an edit starts part of the way up."""
+        if self.strength is None:
+            return self.steps
+        return max(1, round(self.steps * self.strength)) if self.strength else 0
+
+    @property
+    def evaluations_per_image(self) -> int:
+        return self.levels * (self.resample or 1) * (1 if self.guidance in (None, 1) else 2)
+
+    def seed_of(self, index: int) -> int:
+        return seed_of(self.seed, index)

@@ -1,0 +1,169 @@
+"""A worker's side of Redis: claim jobs, keep their leases, report on them."""
+
+import json
+import os
+import secrets
+import socket
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import IntEnum
+from functools import cache
+from typing import Any, NamedTuple
+
+import rq
+from redis import Redis
+from rq.utils import utcformat
+
+from denoised.jobs import scripts
+from denoised.jobs.card import Card
+from denoised.jobs.request import Order
+from denoised.settings import Settings
+
+_TIMEOUT_SECONDS = 10  # Reports can be large, and nobody is waiting on the line.
+
+
+class Appetite(NamedTuple):
+    """What a worker would take from one queue."""
+
+    needed: int  # Images that would fill its batch; all that it takes while another worker is idle.
+    room: int  # Images that it would hold.
+    short: int  # With no room, still one job of at most this many evaluations.
+
+
+@dataclass(frozen=True)
+class Claim:
+    id: str
+    execution: str
+    queue: str
+    format: bytes
+    payload: bytes
+    ready: str
+    alone: bool  # Workers have died holding it, so it must run with no other job.
+    scratch: dict[str, bytes]
+
+    def order(self) -> Order:
+        """Raises ValueError if the payload is not one of ours."""
+        if self.format != b"%d" % scripts.JOB_FORMAT:
+            raise ValueError(f"its format is {self.format!r}, and this worker reads {scripts.JOB_FORMAT}")
+        try:
+            _, _, _, fields = json.loads(zlib.decompress(self.payload))
+        except (zlib.error, TypeError) as error:
+            raise ValueError("it is not compressed JSON") from error
+        order = Order.model_validate(fields)
+        if order.n != len(self.ready):
+            raise ValueError("it disagrees with its job about n")
+        return order
+
+    def state(self, index: int) -> bytes | None:
+        return self.scratch.get(f"state:{index}")
+
+
+@dataclass
+class Report:
+    claim: Claim
+    done: int = 0
+    images: Mapping[int, bytes] = field(default_factory=dict)
+    states: Mapping[int, bytes] = field(default_factory=dict)
+    previews: Mapping[int, bytes] = field(default_factory=dict)
+    error: str | None = None
+    hand_back: bool = False
+
+
+class Verdict(IntEnum):
+    OVER = 0  # Ended, cancelled, handed back, or given to another worker.
+    GO_ON = 1
+    PREVIEW = 2
+
+
+class Shift:
+    """Safe to use from several threads."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._redis = Redis.from_url(
+            scripts.redis_url(settings), socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=1
+        )
+        self._script = cache(lambda name: self._redis.register_script(scripts.source(name)))
+        self.name = secrets.token_hex(6)
+        self._details = {
+            "birth": utcformat(datetime.now(UTC)),
+            "hostname": socket.gethostname(),
+            "pid": os.getpid(),
+            "version": rq.VERSION,
+        }
+
+    def heartbeat(self, offers: Sequence[tuple[Card, float]], claims: Sequence[Claim]) -> None:
+        """`offers` are the models served, each with its evaluations a second."""
+        self._run(
+            "heartbeat",
+            details=self._details | {"last_heartbeat": utcformat(datetime.now(UTC))},
+            offers={card.version: {"card": card.model_dump_json(), "rate": rate} for card, rate in offers},
+            leases={claim.id: claim.execution for claim in claims},
+        )
+
+    def sign_off(self) -> None:
+        self._run("heartbeat", leaving=True)
+
+    def sweep(self) -> list[str]:
+        """Returns the jobs that were taken from dead workers."""
+        return [job_id.decode() for job_id in self._run("sweep", **scripts.sweep_arguments(self._settings))]
+
+    def claim(
+        self, card: Card, appetites: Mapping[str, Appetite], newcomer: Appetite, busy: bool
+    ) -> list[Claim]:
+        """`appetites` are for the queues that the worker holds jobs from; `newcomer` is for any other."""
+        replies = self._run(
+            "claim",
+            version=card.version,
+            appetites={queue: appetite._asdict() for queue, appetite in appetites.items()},
+            newcomer=newcomer._asdict(),
+            busy=busy,
+            nonce=secrets.token_hex(6),
+        )
+        return [
+            Claim(
+                job_id.decode(),
+                execution.decode(),
+                queue.decode(),
+                job_format,
+                payload,
+                ready.decode(),
+                bool(alone),
+                {name.decode(): file for name, file in zip(scratch[::2], scratch[1::2], strict=True)},
+            )
+            for job_id, execution, queue, job_format, payload, ready, alone, scratch in replies
+        ]
+
+    def report(self, reports: Sequence[Report], counts: Mapping[str, int]) -> list[Verdict]:
+        """Each job's files are stored in one step with its progress, and only if the job is still ours."""
+        summaries: list[dict[str, Any]] = []
+        files: list[bytes] = []
+        for report in reports:
+            kinds = {"images": report.images, "states": report.states, "previews": report.previews}
+            files += [file for named in kinds.values() for file in named.values()]
+            summaries.append(
+                {kind: [str(index) for index in named] for kind, named in kinds.items()}
+                | {"id": report.claim.id, "execution": report.claim.execution, "done": report.done}
+                | {
+                    "error": report.error or False,
+                    "hand_back": report.hand_back,
+                    "previewed": bool(report.previews),
+                }
+            )
+        return [Verdict(code) for code in self._run("report", *files, reports=summaries, counts=counts)]
+
+    def listen(self, on_work: Callable[[], None]) -> None:
+        """Call `on_work` whenever a job is queued, until Redis is lost."""
+        with scripts.reaching_redis(), self._redis.pubsub() as subscription:
+            subscription.subscribe(scripts.WAKE_CHANNEL)
+            while True:
+                if subscription.get_message(timeout=_TIMEOUT_SECONDS):
+                    on_work()
+                else:
+                    subscription.ping()  # Finds a connection that died without a word.
+
+    def _run(self, script: str, *files: bytes, **values: Any) -> Any:
+        with scripts.reaching_redis():
+            return self._script(script)(args=[scripts.arguments(worker=self.name, **values), *files])
