@@ -1,0 +1,1 @@
+"""The batching engine, and the process that feeds it from the queue."""

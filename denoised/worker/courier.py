@@ -1,0 +1,128 @@
+"""Carry jobs from Redis to the engines, and results back, on a thread that the engines never wait for."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from denoised.jobs.scripts import Unreachable
+from denoised.jobs.shift import Claim, Report, Shift, Verdict
+from denoised.worker.appetite import appetites
+from denoised.worker.holding import Holding
+from denoised.worker.served import ServedModel
+
+log = logging.getLogger(__name__)
+
+REPORT_SECONDS = 0.1
+RETRY_SECONDS = 0.25
+LAST_REPORT_SECONDS = 5
+
+
+class Courier:
+    def __init__(self, shift: Shift, models: Sequence[ServedModel], admit: Callable[[Holding], None]) -> None:
+        self._shift, self._models, self._admit = shift, models, admit
+        self.held: dict[str, Holding] = {}
+        self._bell = threading.Event()
+        self._may_claim = self._stopping = False
+        self._reported_at = 0.0
+        self._reported_totals: Counter[str] = Counter()
+
+    def wake(self) -> None:
+        """There may be images to deliver, or jobs to claim."""
+        self._may_claim = True
+        self._bell.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._bell.set()
+
+    def run(self) -> None:
+        while not self._stopping:
+            self._bell.wait(REPORT_SECONDS if self.held else None)
+            self._bell.clear()
+            try:
+                self._report_progress()
+                if self._may_claim and not self._stopping:
+                    self._may_claim = False
+                    self._claim()
+            except Unreachable:
+                time.sleep(RETRY_SECONDS)  # The engines go on, and nothing is forgotten until Redis has it.
+        self._hand_everything_back()
+
+    def _report_progress(self) -> None:
+        all_due = time.monotonic() - self._reported_at >= REPORT_SECONDS
+        if all_due:
+            self._reported_at = time.monotonic()
+        self._report([holding for holding in self.held.values() if all_due or holding.has_images])
+
+    def _report(self, holdings: list[Holding], hand_back: bool = False) -> None:
+        if not holdings:
+            return
+        reports = [holding.report(hand_back) for holding in holdings]
+        totals = sum((Counter(model.engine.totals) for model in self._models), Counter[str]())
+        verdicts = self._shift.report(reports, totals - self._reported_totals)
+        self._reported_totals = totals
+        for holding, report, verdict in zip(holdings, reports, verdicts, strict=True):
+            holding.delivered(report, verdict)
+            if verdict is Verdict.OVER:
+                del self.held[holding.claim.id]
+                self._may_claim = True
+                log.info("job %s %s", holding.claim.id, _outcome(holding, report))
+
+    def _claim(self) -> None:
+        for model in self._models:
+            if any(holding.alone for holding in self.held.values()):
+                return
+            tasks = [holding.task for holding in self.held.values() if holding.model is model]
+            claims = self._shift.claim(
+                model.card, *appetites(tasks, model.engine.batch), busy=bool(self.held)
+            )
+            holdings = [holding for claim in claims if (holding := self._hold(model, claim))]
+            if holdings and holdings[-1].alone:
+                log.warning("job %s runs alone: workers have died holding it", holdings[-1].claim.id)
+                self._clear_the_way_for(holdings[-1])
+            for holding in holdings:
+                self._admit(holding)
+            if claims:
+                self.wake()
+
+    def _clear_the_way_for(self, suspect: Holding) -> None:
+        while others := [holding for holding in self.held.values() if holding is not suspect]:
+            try:
+                self._report(others, hand_back=True)
+            except Unreachable:
+                if self._stopping:
+                    return
+                time.sleep(RETRY_SECONDS)
+
+    def _hold(self, model: ServedModel, claim: Claim) -> Holding | None:
+        if stale := self.held.pop(claim.id, None):  # Taken from this worker, and now back with it.
+            stale.task.dropped = True
+        try:
+            holding = self.held[claim.id] = Holding(model, claim)
+        except (ValueError, KeyError, OSError) as error:
+            log.error("job %r has a malformed payload: %r", claim.id, error)
+            try:
+                self._shift.report([Report(claim, error="its payload in the queue is malformed")], {})
+            except Unreachable:
+                log.warning("job %r will be queued again when its lease lapses", claim.id)
+            return None
+        return holding
+
+    def _hand_everything_back(self) -> None:
+        deadline = time.monotonic() + LAST_REPORT_SECONDS
+        while time.monotonic() < deadline:
+            try:
+                return self._report(list(self.held.values()), hand_back=True)
+            except Unreachable:
+                time.sleep(RETRY_SECONDS)
+        log.warning("could not hand back %d jobs; they resume when their leases lapse", len(self.held))
+
+
+def _outcome(holding: Holding, report: Report) -> str:
+    if report.error:
+        return f"failed: {report.error}"
+    if report.images and not holding.task.images_left:
+        return "drawn"
+    return "handed back" if report.hand_back else "dropped: it was cancelled or given to another worker"

@@ -1,0 +1,142 @@
+"""One long-lived process for one device: the engines on the main thread, everything else beside them."""
+
+import logging
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+
+import torch
+
+from denoised.jobs.scripts import Unreachable
+from denoised.jobs.shift import Shift
+from denoised.model import checkpoint
+from denoised.model.devices import is_out_of_memory
+from denoised.model.network import Network
+from denoised.model.repertoire import Repertoire
+from denoised.settings import ModelSpec, Settings
+from denoised.worker.courier import RETRY_SECONDS, Courier
+from denoised.worker.engine import Engine
+from denoised.worker.holding import Holding
+from denoised.worker.served import ServedModel
+
+log = logging.getLogger(__name__)
+
+HEARTBEAT_SECONDS = 1
+OUT_OF_MEMORY_TRIES = 20
+
+
+def load(spec: ModelSpec, device: torch.device, settings: Settings) -> ServedModel:
+    repertoire = Repertoire(checkpoint.load(spec.source), device)
+    network = Network(repertoire.checkpoint, device, settings.precision, settings.compile)
+    log.info(
+        "%s on %s: %s %s, batches of %d", spec.name, device, network.form, network.precision, network.batch
+    )
+    return ServedModel(spec.name, repertoire, network, network.batch, network.precision)
+
+
+class Worker:
+    def __init__(self, models: Sequence[ServedModel], settings: Settings) -> None:
+        self._models, self._settings, self._shift = models, settings, Shift(settings)
+        self._inbox: SimpleQueue[Holding | None] = SimpleQueue()  # None asks the engines to stop.
+        self._courier = Courier(self._shift, models, self._inbox.put)
+        self._turn_began: float | None = None
+        self._failed_allocations = 0
+        self._left = threading.Event()
+
+    def run(self) -> int:
+        """Serve until SIGTERM or SIGINT, then hand every job back. Returns the exit status.
+
+        Any other error, a sticky CUDA error among them, ends the process without handing back: the loss
+        must count, or a job that causes it would go round for ever.
+        """
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: self._inbox.put(None))
+        courier, heart, _, _ = map(_start, (self._courier.run, self._beat, self._listen, self._watch))
+        while self._admit_arrivals() and self._failed_allocations < OUT_OF_MEMORY_TRIES:
+            for model in self._models:
+                if model.engine.tasks:
+                    self._turn(model.engine)
+        self._courier.stop()
+        courier.join()
+        self._left.set()
+        heart.join()
+        return int(self._failed_allocations >= OUT_OF_MEMORY_TRIES)
+
+    def _admit_arrivals(self) -> bool:
+        """Blocks while there is nothing to do. Returns whether to go on."""
+        while not self._inbox.empty() or not any(model.engine.tasks for model in self._models):
+            holding = self._inbox.get()
+            if holding is None:
+                return False
+            holding.model.engine.add(holding.task)
+        return True
+
+    def _turn(self, engine: Engine) -> None:
+        self._turn_began = time.monotonic()
+        try:
+            if engine.turn():
+                self._courier.wake()
+            self._failed_allocations = 0
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+            self._failed_allocations += 1
+            engine.batch = max(engine.batch // 2, 1)
+            log.warning("out of memory: trying again with batches of %d", engine.batch)
+            torch.cuda.empty_cache()
+            time.sleep(RETRY_SECONDS)
+        finally:
+            self._turn_began = None
+
+    def _beat(self) -> None:
+        reachable = None
+        while True:
+            try:
+                claims = [holding.claim for holding in self._courier.held.copy().values()]
+                self._shift.heartbeat([(model.card, model.engine.rate) for model in self._models], claims)
+                self._courier.wake()
+                for job_id in self._shift.sweep():
+                    log.warning("job %s lost its worker", job_id)
+                if not reachable:
+                    log.info("worker %s is serving", self._shift.name)
+                reachable = True
+            except Unreachable as error:
+                if reachable is not False:
+                    log.warning("waiting for Redis: %s", error)
+                reachable = False
+            if self._left.wait(HEARTBEAT_SECONDS if reachable else RETRY_SECONDS):
+                break
+        with suppress(Unreachable):
+            self._shift.sign_off()
+
+    def _listen(self) -> None:
+        while True:
+            with suppress(Unreachable):
+                self._shift.listen(self._courier.wake)
+            time.sleep(RETRY_SECONDS)
+
+    def _watch(self) -> None:
+        while not self._left.wait(HEARTBEAT_SECONDS):
+            began = self._turn_began
+            if began and time.monotonic() - began > self._settings.watchdog_seconds:
+                log.critical("a step has hung for %g s; exiting", self._settings.watchdog_seconds)
+                os._exit(1)
+
+
+def _start(loop: Callable[[], None]) -> threading.Thread:
+    """A worker that has lost one of its threads would hold jobs and never finish them."""
+
+    def run_or_die() -> None:
+        try:
+            loop()
+        except BaseException:
+            log.critical("exiting after an error", exc_info=True)
+            os._exit(1)
+
+    thread = threading.Thread(target=run_or_die, daemon=True)
+    thread.start()
+    return thread

@@ -1,0 +1,121 @@
+"""A loaded model: its card, its engine, and how an order becomes rows and rows become PNGs."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from denoised.jobs.card import Card, Defaults, Fitted, StepRange
+from denoised.jobs.request import Order
+from denoised.jobs.shift import Claim
+from denoised.model.repertoire import BEST_GENERAL_SAMPLER, Repertoire
+from denoised.model.row import Recipe, Row, begin, thaw
+from denoised.model.step import Denoiser
+from denoised.pictures import png
+from denoised.worker.engine import Engine
+from denoised.worker.task import Task
+
+
+class ServedModel:
+    def __init__(
+        self, name: str, repertoire: Repertoire, network: Denoiser, batch: int, precision: str
+    ) -> None:
+        self._repertoire, self._checkpoint, self._device = (
+            repertoire,
+            repertoire.checkpoint,
+            repertoire.device,
+        )
+        self._precision = precision
+        self.card = card_of(name, repertoire)
+        self.engine = Engine(network, batch)
+
+    def task(self, claim: Claim, order: Order) -> Task:
+        """Raises ValueError or KeyError if the order does not fit this model."""
+        if order.fingerprint != self.card.fingerprint:
+            raise ValueError(f"it was accepted for the fingerprint {order.fingerprint!r}")
+        allowed = self.card.steps[order.sampler]
+        if not allowed.min <= order.steps <= allowed.max:
+            raise ValueError(f"steps={order.steps} is out of range")
+        recipe, checkpoint = self._recipe(claim, order), self._checkpoint
+        label = None if order.label is None else checkpoint.classes.index(order.label)
+
+        def begin_rows(indices: Sequence[int]) -> list[Row]:
+            seeds = [order.seed_of(index) for index in indices]
+            labels = [checkpoint.label_for(seed) if label is None else label for seed in seeds]
+            rows = begin(recipe, seeds, labels, checkpoint.shape, self._device)
+            states = map(claim.state, indices)
+            return [thaw(state, row) if state else row for row, state in zip(rows, states, strict=True)]
+
+        missing = [index for index, ready in enumerate(claim.ready) if ready == "0"]
+        if order.levels:
+            return Task(claim.queue, recipe, missing, begin_rows)
+        task = Task(claim.queue, recipe, [], begin_rows)  # At strength 0 the result is the input itself.
+        task.finished.extend((index, recipe.source) for index in missing if recipe.source is not None)
+        return task
+
+    def picture(self, x: Tensor, order: Order, index: int) -> bytes | None:
+        """None if the network gave NaN or infinity."""
+        values = x.cpu().numpy()
+        if not np.isfinite(values).all():
+            return None
+        request = order.model_dump() | {"n": 1, "seed": order.seed_of(index)}
+        return self._encode(
+            values, {"request": request, "precision": self._precision, "device": self._device.type}
+        )
+
+    def preview(self, row: Row) -> bytes:
+        return self._encode(np.nan_to_num(row.estimate.cpu().numpy()), None)
+
+    def _encode(self, values: np.ndarray, provenance: dict[str, object] | None) -> bytes:
+        return png.encode(png.quantise(values.transpose(1, 2, 0) / 2 + 0.5, self.card.bit_depth), provenance)
+
+    def _recipe(self, claim: Claim, order: Order) -> Recipe:
+        table = self._repertoire.table(
+            order.sampler, order.levels or 1, order.eta or 0.0, order.strength, order.resample or 1
+        )
+        source = repaint = None
+        if order.strength is not None:
+            source = self._planes(claim.scratch["source"]) / (2**self.card.bit_depth - 1) * 2 - 1
+        if order.repaint:
+            repaint = self._planes(claim.scratch["mask"]) > 0
+        guidance = 1.0 if order.guidance is None else order.guidance
+        return Recipe(table, guidance, self._checkpoint.null_label or 0, source, repaint)
+
+    def _planes(self, file: bytes) -> Tensor:
+        return torch.from_numpy(png.decode(file).astype(np.float32)).permute(2, 0, 1).to(self._device)
+
+
+def card_of(name: str, repertoire: Repertoire) -> Card:
+    checkpoint, calibration = repertoire.checkpoint, repertoire.calibration
+    steps = {
+        sampler: StepRange(min=fewest, default=default, max=most)
+        for sampler, (fewest, default, most) in repertoire.general_samplers.items()
+    }
+    sampler, fitted = BEST_GENERAL_SAMPLER, None
+    if calibration and (counts := repertoire.fitted_steps):
+        steps["fitted"] = StepRange(
+            min=min(counts), default=calibration.default_steps or max(counts), max=max(counts)
+        )
+        fitted = Fitted(steps=counts, guidance=calibration.guidance)
+        sampler = "fitted" if calibration.default_steps else sampler
+    channels, height, width = checkpoint.shape
+    return Card(
+        name=name,
+        fingerprint=repertoire.fingerprint,
+        width=width,
+        height=height,
+        channels=channels,
+        bit_depth=checkpoint.notes.bit_depth,
+        value_range=checkpoint.notes.value_range,
+        classes=list(checkpoint.classes),
+        samplers=list(steps),
+        steps=steps,
+        fitted=fitted,
+        defaults=Defaults(
+            sampler=sampler,
+            steps=steps[sampler].default,
+            general_sampler=BEST_GENERAL_SAMPLER,
+            guidance=None if checkpoint.null_label is None else checkpoint.notes.guidance,
+        ),
+    )
