@@ -1,0 +1,1 @@
+"""FastAPI routes and the playground page. Never imports torch."""

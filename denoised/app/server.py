@@ -1,0 +1,42 @@
+"""Run the application under uvicorn."""
+
+import asyncio
+import signal
+import socket
+
+import uvicorn
+
+from denoised.app.main import create_app
+from denoised.app.service import CLOSING_GRACE_SECONDS, Service
+from denoised.settings import Settings
+
+
+class _Server(uvicorn.Server):
+    service: Service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self.service.begin_closing()
+        for server in self.servers:
+            server.close()
+        await asyncio.sleep(0.1)  # A connection accepted just now would be closed with its request unread.
+        await super().shutdown(sockets)
+
+
+def run(settings: Settings, listener: socket.socket) -> None:
+    app = create_app(settings)
+    config = uvicorn.Config(
+        app,
+        access_log=False,  # URLs carry tokens.
+        log_config=None,
+        log_level="warning",
+        proxy_headers=False,
+        server_header=False,
+        ws="none",
+        timeout_keep_alive=75,  # Longer than a proxy's, so that the proxy is the one to close.
+        timeout_graceful_shutdown=CLOSING_GRACE_SECONDS + 5,
+    )
+    server = _Server(config)
+    server.service = app.state.service
+    for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has shut down.
+        signal.signal(number, server.handle_exit)
+    server.run([listener])

@@ -1,0 +1,96 @@
+"""What the routes of one API process share."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from fastapi import Request
+
+from denoised.app.access import Keys
+from denoised.jobs.card import Card
+from denoised.jobs.changes import ENDED, Changes
+from denoised.jobs.desk import Caller, Desk
+from denoised.jobs.job import Record
+from denoised.jobs.scripts import Unreachable
+from denoised.settings import Settings, parse_model
+
+log = logging.getLogger(__name__)
+
+CARDS_FRESH_SECONDS = 0.25
+REREAD_SECONDS = 3  # Queue position and time left change with no announcement.
+SWEEP_SECONDS = 1
+CLOSING_GRACE_SECONDS = 20
+
+
+class Service:
+    def __init__(self, settings: Settings) -> None:
+        self.settings, self.keys, self.desk = settings, Keys(settings.api_keys), Desk(settings)
+        self.changes = Changes(self.desk.redis)
+        first_model = parse_model(settings.models[0]).name if "models" in settings.model_fields_set else None
+        self.default_model = settings.default_model or first_model
+        self._cards: list[Card] = []
+        self._cards_read_at = -math.inf
+        self._closing_since = math.inf
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        chores = [asyncio.create_task(self.changes.listen()), asyncio.create_task(self._sweep())]
+        yield
+        for chore in chores:
+            chore.cancel()
+        await asyncio.wait(chores, timeout=1)
+        await self.desk.redis.aclose()
+
+    def begin_closing(self) -> None:
+        """Let waiting clients go, to ask another process."""
+        self._closing_since = time.monotonic()
+        self.changes.wake_all()
+
+    async def cards(self) -> list[Card]:
+        if time.monotonic() - self._cards_read_at > CARDS_FRESH_SECONDS or not self._cards:
+            self._cards, self._cards_read_at = await self.desk.cards(), time.monotonic()
+        return self._cards
+
+    async def follow(
+        self, job: Record, caller: Caller, seconds: float, *kinds: str, patient: bool = False
+    ) -> AsyncGenerator[Record, None]:
+        """Yield the job now and then, and after each change of these kinds, until it ends or time is up.
+
+        An outage of Redis is waited out. A `patient` client is kept for a while even when closing.
+        """
+        deadline, grace = time.monotonic() + seconds, CLOSING_GRACE_SECONDS if patient else 0
+        with self.changes.watch(job.id, ENDED, *kinds) as watch:
+            while True:
+                with suppress(Unreachable):
+                    job = job if job.ended else await self.desk.read(job.id, caller)
+                yield job
+                left = min(deadline, self._closing_since + grace) - time.monotonic()
+                if job.ended or left <= 0:
+                    return
+                await watch.wait(min(left, REREAD_SECONDS))
+
+    async def wait(self, job: Record, caller: Caller, seconds: float, *, patient: bool = False) -> Record:
+        async for latest in self.follow(job, caller, seconds, patient=patient):
+            job = latest
+        return job
+
+    async def _sweep(self) -> None:
+        reachable = True
+        while True:
+            try:
+                for job_id in await self.desk.sweep():
+                    log.warning("job %s lost its worker", job_id)
+                reachable = True
+            except Unreachable as error:
+                if reachable:
+                    log.warning("waiting for Redis: %s", error)
+                reachable = False
+            await asyncio.sleep(SWEEP_SECONDS)
+
+
+def service_of(request: Request) -> Service:
+    """Not a FastAPI dependency: resolving one would cost a status poll a tenth of its time."""
+    return request.app.state.service

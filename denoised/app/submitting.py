@@ -1,0 +1,182 @@
+"""POST /v1/generate and /v1/edit."""
+
+import asyncio
+import hashlib
+import json
+import logging
+import secrets
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from fastapi import APIRouter, Request
+from fastapi.responses import Response
+from pydantic import ValidationError
+
+from denoised.app import uploads
+from denoised.app.documents import job_response, job_url
+from denoised.app.downloads import grid_response
+from denoised.app.preferences import PREFER_PARAMETER, wait_seconds, wants_picture
+from denoised.app.problems import Problem, documented, explain
+from denoised.app.service import Service, service_of
+from denoised.errors import UserError
+from denoised.jobs.card import Card
+from denoised.jobs.desk import Caller, NoSuchJob, Refused, Replay
+from denoised.jobs.job import Job, Record
+from denoised.jobs.request import EditRequest, GenerateRequest, Order
+from denoised.jobs.resolving import choose_card, resolve
+from denoised.jobs.scripts import Unreachable
+
+log = logging.getLogger(__name__)
+router = APIRouter(tags=["Submit"])
+
+Wish = TypeVar("Wish", bound=GenerateRequest)
+
+_REFUSALS = {
+    "mismatch": (422, "this Idempotency-Key was used before with a different request"),
+    "retired": (503, "the model has just been replaced; try again"),
+    "key_full": (429, "this key has as much work queued as it may; wait for some to finish"),
+    "queue_full": (503, "the queue is full; try again later"),
+    "storage_full": (503, "storage is full of results that nobody has downloaded; fetch or delete some"),
+}
+
+
+def _operation(media_type: str, schema: dict[str, Any], required: bool) -> dict[str, Any]:
+    replay = {"name": "Idempotency-Key", "in": "header", "schema": {"type": "string"}}
+    ended = {"model": Job, "description": "The job ended within the wait", "content": {"image/png": {}}}
+    return {
+        "status_code": 202,
+        "response_model": Job,
+        "responses": {200: ended} | documented(400, 404, 409, 429, 500, 504),
+        "openapi_extra": {
+            "parameters": [PREFER_PARAMETER, replay],
+            "requestBody": {"required": required, "content": {media_type: {"schema": schema}}},
+        },
+    }
+
+
+@router.post("/v1/generate", **_operation("application/json", GenerateRequest.model_json_schema(), False))
+async def generate(request: Request) -> Response:
+    """Queue new pictures. With `Accept: image/png` the answer is the picture itself."""
+    owner = service_of(request).keys.owner(request)
+    body = await request.body()  # JSON whatever its declared type: `curl -d` calls it a form.
+    try:
+        fields = json.loads(body) if body.strip() else {}
+    except (ValueError, RecursionError) as error:
+        raise Problem(400, f'the body must be JSON, such as {{"n": 4}}: {error}') from error
+    wish = _validate(request, GenerateRequest, fields)
+    return await _submit(request, owner, wish, await _card(request, wish), {})
+
+
+@router.post("/v1/edit", **_operation("multipart/form-data", uploads.form_schema(), True))
+async def edit(request: Request) -> Response:
+    """Queue variations of `image`, or with a `mask`, repaint part of it."""
+    owner = service_of(request).keys.owner(request)
+    async with uploads.form_of(request) as (fields, image, mask):
+        wish = _validate(request, EditRequest, fields)
+        card = await _card(request, wish)
+        inputs, repaint = await uploads.prepare(image, mask, wish.repaint, card)
+    return await _submit(request, owner, wish.model_copy(update={"repaint": repaint}), card, inputs)
+
+
+def _validate(request: Request, kind: type[Wish], fields: object) -> Wish:
+    if request.query_params:
+        raise UserError(f"{next(iter(request.query_params))!r:.80} belongs in the body, not in the URL")
+    if not isinstance(fields, dict):
+        raise UserError('the body must be a JSON object, such as {"n": 4}')
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise UserError(explain(error.errors())) from error
+
+
+async def _card(request: Request, wish: GenerateRequest) -> Card:
+    service = service_of(request)
+    cards = await service.cards()
+    is_default = service.default_model and wish.model in (None, service.default_model)
+    if not cards or (is_default and all(card.name != service.default_model for card in cards)):
+        raise Problem(503, "no worker has loaded the model yet", retry_after=2)
+    return choose_card(cards, wish, service.default_model)
+
+
+async def _submit(
+    request: Request, owner: str, wish: GenerateRequest, card: Card, inputs: Mapping[str, bytes]
+) -> Response:
+    service, caller = service_of(request), Caller(owner)
+    order, replay = resolve(wish, card), _replay(request, wish, inputs)
+    as_picture, seconds = wants_picture(request), wait_seconds(request)
+    _check_could_ever_fit(service, order, card)
+    try:
+        job = await service.desk.submit(secrets.token_hex(16), order, card, owner, inputs, replay)
+    except Refused as refusal:
+        status, detail = _REFUSALS[refusal.reason]
+        raise Problem(
+            status, detail, retry_after=min(refusal.seconds, 60) if status != 422 else None
+        ) from None
+    log.info(
+        "job %s accepted: %d of %s, %s in %d steps", job.id, order.n, order.model, order.sampler, order.steps
+    )
+
+    waits = as_picture or seconds is not None
+    if waits:
+        seconds = service.settings.max_wait_seconds if seconds is None else seconds
+        job = await _wait(request, job, caller, seconds, patient=as_picture, cancel_on_hang_up=not replay)
+    if as_picture:
+        response = await _picture(request, job, caller)
+    else:
+        response = job_response(request, job, 200 if waits and job.ended else 202)
+    response.headers["Location"] = job_url(request, job)
+    return response
+
+
+def _replay(request: Request, wish: GenerateRequest, inputs: Mapping[str, bytes]) -> Replay | None:
+    key = request.headers.get("idempotency-key", "").strip(' "')
+    if not key:
+        return None
+    asked = b"".join([wish.model_dump_json(exclude_none=True).encode(), *inputs.values()])
+    return Replay(hashlib.sha256(key.encode()).hexdigest(), hashlib.sha256(asked).hexdigest())
+
+
+def _check_could_ever_fit(service: Service, order: Order, card: Card) -> None:
+    """Retrying would never help these, so they are not told to."""
+    settings = service.settings
+    most_work = min(settings.max_queued_per_key, settings.max_queued)
+    if order.n * order.evaluations_per_image > most_work:
+        raise UserError(
+            f"n={order.n} with steps={order.steps} is more than {most_work:,} network evaluations"
+        )
+    if order.n * card.png_bytes > settings.max_stored_bytes:
+        raise UserError(
+            f"n={order.n} images may take more than the {settings.max_stored_bytes:,} bytes of storage"
+        )
+
+
+async def _wait(
+    request: Request, job: Record, caller: Caller, seconds: float, *, patient: bool, cancel_on_hang_up: bool
+) -> Record:
+    service = service_of(request)
+    waiting = asyncio.create_task(service.wait(job, caller, seconds, patient=patient))
+    hang_up = asyncio.ensure_future(request.receive())  # The body has been read, so nothing else can come.
+    try:
+        await asyncio.wait([waiting, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        if waiting.done():
+            return waiting.result()
+    finally:
+        waiting.cancel()
+        hang_up.cancel()
+    if cancel_on_hang_up:  # Nobody knows the job's id, so nobody could ever fetch it.
+        with suppress(NoSuchJob, Unreachable):
+            await service.desk.cancel(job.id, caller)
+            log.info("job %s cancelled: its client hung up", job.id)
+    return job
+
+
+async def _picture(request: Request, job: Record, caller: Caller) -> Response:
+    url = job_url(request, job)
+    if job.status == "succeeded":
+        return await grid_response(request, job.id, caller)
+    if job.status == "failed":
+        raise Problem(500, f"the job failed: {job.error}", instance=url)
+    if job.status == "canceled":
+        raise Problem(409, "the job was cancelled", instance=url)
+    raise Problem(504, f"the job outlasted the wait; it goes on at {url}", instance=url)

@@ -1,0 +1,39 @@
+"""The `denoised` command: argument parsing and wiring only.
+
+Each command imports what it needs when it runs, so that help is instant and the API never loads torch.
+"""
+
+import logging
+import sys
+
+import typer
+
+from denoised.cli import generating, modelling, serving
+from denoised.errors import EXIT_UNUSABLE, UserError
+
+app = typer.Typer(
+    help="Serve, train and evaluate diffusion models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,  # They would print local variables, keys among them.
+)
+for command in (
+    serving.serve,
+    serving.api,
+    serving.worker,
+    generating.generate,
+    modelling.calibrate,
+    modelling.train,
+    modelling.evaluate,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.getLogger("denoised").setLevel(logging.INFO)
+    try:
+        app()
+    except UserError as error:
+        print("denoised:", *str(error).split(), file=sys.stderr)
+        sys.exit(EXIT_UNUSABLE)

@@ -1,0 +1,66 @@
+"""`denoised serve`, `api` and `worker`."""
+
+import signal
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+Models = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--model",
+        metavar="[NAME=]M",
+        help="A Hub id (optionally @revision) or a folder; repeat it for several.",
+        show_default="google/ddpm-cifar10-32",
+    ),
+]
+Host = Annotated[
+    str | None, typer.Option(help="Any but loopback needs DENOISED_API_KEYS.", show_default="127.0.0.1")
+]
+Port = Annotated[int | None, typer.Option(show_default="8000")]
+DataDir = Annotated[
+    Path | None, typer.Option(help="Where jobs are kept.", show_default="~/.local/share/denoised")
+]
+
+
+def serve(model: Models = None, host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
+    """Run the API, a worker for each device and, unless DENOISED_REDIS_URL is set, a private Redis."""
+    from denoised.launch.stack import run_stack
+    from denoised.settings import read_settings
+
+    raise typer.Exit(run_stack(read_settings(models=model, host=host, port=port, data_dir=data_dir)))
+
+
+def api(
+    host: Host = None, port: Port = None, fd: Annotated[int | None, typer.Option(hidden=True)] = None
+) -> None:
+    """Run the API alone, on the Redis at DENOISED_REDIS_URL."""
+    import socket
+
+    from denoised.app import server
+    from denoised.launch.listener import listen, url_of
+    from denoised.settings import read_settings
+
+    settings = read_settings(host=host, port=port)
+    listener = listen(settings) if fd is None else socket.socket(fileno=fd)
+    if fd is None:
+        print(f"denoised is listening at {url_of(listener)}", flush=True)
+    server.run(settings, listener)
+
+
+def worker(model: Models = None) -> None:
+    """Run a worker for each visible GPU, or one on the CPU, on the Redis at DENOISED_REDIS_URL."""
+    for number in (signal.SIGTERM, signal.SIGINT):  # While loading, there is nothing to hand back.
+        signal.signal(number, lambda *_: sys.exit(0))
+    from denoised.launch.stack import run_workers
+    from denoised.model.devices import visible
+    from denoised.settings import parse_models, read_settings
+    from denoised.worker.process import Worker, load
+
+    settings = read_settings(models=model)
+    specs, devices = parse_models(settings.models), visible(settings.device)
+    if len(devices) > 1:
+        raise typer.Exit(run_workers(settings, [str(device) for device in devices]))
+    raise typer.Exit(Worker([load(spec, devices[0], settings) for spec in specs], settings).run())

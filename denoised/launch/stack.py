@@ -1,0 +1,90 @@
+"""The processes that make up a service on one machine."""
+
+import fcntl
+import http.client
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from denoised.errors import UserError
+from denoised.jobs.private_redis import PrivateRedis
+from denoised.launch.listener import listen, url_of
+from denoised.launch.supervisor import Child, Supervisor, own_command
+from denoised.settings import Settings, parse_models
+
+
+def run_stack(settings: Settings) -> int:
+    """Redis, workers and API, until interrupted. Returns the exit status."""
+    environment = {"DENOISED_DEFAULT_MODEL": settings.default_model or parse_models(settings.models)[0].name}
+    with ExitStack() as resources:
+        # The socket outlives the API process, so that clients wait through its restart and are not refused.
+        listener = resources.enter_context(listen(settings))
+        data_dir = None if settings.redis_url else resources.enter_context(_locked(settings.data_dir))
+        supervisor = resources.enter_context(Supervisor())
+        if data_dir:
+            redis = PrivateRedis(data_dir)
+            if (status := _start_redis(supervisor, redis, data_dir)) is not None:
+                return status
+            environment["DENOISED_REDIS_URL"] = redis.url
+        api_command = own_command("api", "--fd", str(listener.fileno()))
+        api = Child("the API", api_command, environment, inherits=(listener.fileno(),))
+        supervisor.start([Child("the worker", _worker_command(settings), environment), api])
+        url = url_of(listener)
+        if (status := supervisor.tend(until=lambda: _is_ready(url))) is not None:
+            return status
+        print(f"denoised is ready at {url}", flush=True)
+        return supervisor.tend() or 0
+
+
+def run_workers(settings: Settings, devices: list[str]) -> int:
+    with Supervisor() as supervisor:
+        command = _worker_command(settings)
+        supervisor.start([Child(f"the worker on {d}", command, {"DENOISED_DEVICE": d}) for d in devices])
+        return supervisor.tend() or 0
+
+
+def _worker_command(settings: Settings) -> list[str]:
+    return own_command("worker", *(f"--model={spec}" for spec in settings.models))
+
+
+def _start_redis(supervisor: Supervisor, redis: PrivateRedis, data_dir: Path) -> int | None:
+    redis.stop_leftover()
+    child = Child("Redis", redis.command)
+    supervisor.start([child])
+
+    def is_up() -> bool:
+        if child.delay:
+            raise UserError(f"Redis did not start; the reason is at the end of {data_dir / 'redis.log'}")
+        return redis.answers()
+
+    return supervisor.tend(until=is_up)
+
+
+@contextmanager
+def _locked(data_dir: Path) -> Iterator[Path]:
+    folder = data_dir.expanduser().resolve()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        lock = (folder / "lock").open("w")
+    except OSError as error:
+        raise UserError(f"cannot write to {folder} ({error.strerror}); choose another --data-dir") from error
+    with lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"another `denoised serve` is using {folder}; stop it, or give --data-dir"
+            ) from None
+        yield folder
+
+
+def _is_ready(url: str) -> bool:
+    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=1)
+    with suppress(OSError, http.client.HTTPException), closing(connection):
+        connection.request("GET", "/readyz")
+        if connection.getresponse().status == 200:
+            return True
+    time.sleep(0.1)
+    return False

@@ -1,0 +1,150 @@
+"""Real Redis, API and worker processes on loopback, for tests and benchmarks."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import redis
+
+from denoised.jobs.private_redis import PrivateRedis
+
+DENOISED = [sys.executable, "-m", "denoised"]
+ROOT = Path(__file__).parents[1]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def eventually(check, seconds=30, pause=0.05):
+    """The first true result of `check`."""
+    deadline = time.monotonic() + seconds
+    while True:
+        with suppress(httpx.TransportError, redis.ConnectionError):
+            if result := check():
+                return result
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(pause)
+
+
+def environment(**settings):
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("DENOISED_")}
+    kept = {name: os.environ[name] for name in ["DENOISED_CACHE_DIR"] if name in os.environ}
+    return inherited | kept | {f"DENOISED_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def run(*arguments, cwd=None, **settings):
+    command = [*DENOISED, *map(str, arguments)]
+    return subprocess.run(
+        command, env=environment(**settings), cwd=cwd, capture_output=True, text=True, timeout=300
+    )
+
+
+class Client(httpx.Client):
+    def __init__(self, url, key=None):
+        super().__init__(base_url=url, timeout=120, headers={"Authorization": f"Bearer {key}"} if key else {})
+
+    def submit(self, **fields):
+        response = self.post("/v1/generate", json=fields)
+        assert response.status_code == 202, response.text
+        return response.json()
+
+    def job(self, job):
+        return self.get(f"/v1/jobs/{job['id']}").json()
+
+    def when(self, job, condition, seconds=30):
+        return eventually(lambda: "id" in (now := self.job(job)) and condition(now) and now, seconds)
+
+    def running(self, job):
+        return self.when(job, lambda now: now["progress"]["done"] > 0)
+
+    def ended(self, job):
+        return self.when(job, lambda now: now["finished_at"], 120)
+
+    def pictures(self, job):
+        job = self.ended(job)
+        assert job["status"] == "succeeded", job["error"]
+        return [self.get(image["url"]).content for image in job["images"]]
+
+    def draw(self, **fields):
+        return self.pictures(self.submit(**fields))
+
+    def workers(self):
+        return max((card["workers"] for card in self.get("/v1/models").json().get("models", [])), default=0)
+
+
+class Deployment:
+    """Starts processes, logs each to a file in `folder`, and ends them all on exit."""
+
+    def __init__(self, folder, **settings):
+        self.folder = Path(folder)
+        self._private = PrivateRedis(self.folder)
+        self.settings = {"redis_url": self._private.url, **settings}
+        self.redis = redis.Redis.from_url(self._private.url)
+        self.processes = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for process in reversed(self.processes):
+            process.kill()
+            process.wait()
+        self.redis.close()
+
+    def spawn(self, command, env=None, cwd=ROOT):
+        log = self.folder / f"{len(self.processes)}.log"
+        with log.open("w") as output:
+            process = subprocess.Popen(
+                list(map(str, command)),
+                env=env or environment(**self.settings),
+                stdout=output,
+                stderr=output,
+                cwd=cwd,
+            )
+        process.log = log
+        self.processes.append(process)
+        return process
+
+    def start_redis(self):
+        process = self.spawn(self._private.command)
+        eventually(self._private.answers)
+        return process
+
+    def start_api(self, port=None, key=None, **settings):
+        port = port or free_port()
+        process = self.spawn([*DENOISED, "api", "--port", port], environment(**self.settings | settings))
+        process.port, process.client = port, Client(f"http://127.0.0.1:{port}", key)
+        eventually(lambda: process.client.get("/healthz").is_success)
+        return process
+
+    def start_worker(self, *models, rig=None, wait=True, **settings):
+        """`rig` runs the worker of `rigged_worker` instead, with those arguments."""
+        command = [sys.executable, "-m", "tests.rigged_worker", *models, *rig] if rig is not None else None
+        command = command or [*DENOISED, "worker", *(f"--model={model}" for model in models)]
+        process = self.spawn(command, environment(**self.settings | settings))
+        if wait:
+            self.await_log(process, "is serving")
+        return process
+
+    def await_log(self, process, text, seconds=600):
+        eventually(lambda: text in process.log.read_text() or process.poll() is not None, seconds)
+        assert text in process.log.read_text(), process.log.read_text()
+
+    def logs(self):
+        return "".join(process.log.read_text() for process in self.processes)
+
+
+def freeze(process):
+    process.send_signal(signal.SIGSTOP)
+
+
+def thaw(process):
+    process.send_signal(signal.SIGCONT)

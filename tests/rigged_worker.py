@@ -1,0 +1,61 @@
+"""The real worker around a network that is slow, trivial, or faulty at a chosen timestep."""
+
+import argparse
+import logging
+import os
+import sys
+import time
+
+import torch
+
+from denoised.model import checkpoint, devices
+from denoised.model.network import Network
+from denoised.model.repertoire import Repertoire
+from denoised.settings import parse_model, read_settings
+from denoised.worker.process import Worker
+from denoised.worker.served import ServedModel
+
+CURSED_TIMESTEP = 666  # Of the samplers that tests use, only ddim in three steps visits it.
+CURSED_REQUEST = {"sampler": "ddim", "steps": 3}
+
+
+def rig(network, options):
+    def evaluate(x, conditions):
+        time.sleep(options.delay)
+        cursed = [row for row, (timestep, _) in enumerate(conditions) if timestep == CURSED_TIMESTEP]
+        if options.fault == "memory" and len(x) > 2:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        if cursed and options.fault == "crash":
+            os._exit(139)
+        if cursed and options.fault == "sticky":
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
+        if cursed and options.fault == "hang":
+            time.sleep(3600)
+        output = network(x, conditions) if network else x * 0.999
+        if options.fault in ("nan", "inf"):
+            output[cursed, 0, 0, 0] = float(options.fault)
+        return output
+
+    return evaluate
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("model")
+    parser.add_argument("--delay", type=float, default=0)
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--trivial", action="store_true")
+    parser.add_argument("--fault", choices=["crash", "sticky", "hang", "nan", "inf", "memory"])
+    options = parser.parse_args()
+    logging.basicConfig(level="INFO")
+    spec, cpu = parse_model(options.model), torch.device("cpu")
+    devices.prepare(cpu)
+    repertoire = Repertoire(checkpoint.load(spec.source), cpu)
+    network = None if options.trivial else Network(repertoire.checkpoint, cpu)
+    precision = network.precision if network else "fp32"
+    model = ServedModel(spec.name, repertoire, rig(network, options), options.batch, precision)
+    sys.exit(Worker([model], read_settings()).run())
+
+
+if __name__ == "__main__":
+    main()
