@@ -1,9 +1,12 @@
 """Where files go, and how they get there whole."""
 
+import fcntl
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from denoised.errors import UserError
 
 
 def cache_dir() -> Path:
@@ -30,3 +33,19 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
 def write_whole(path: Path, content: bytes) -> None:
     with replacing(path) as draft:
         draft.write_bytes(content)
+
+
+@contextmanager
+def locked(folder: Path, if_taken: str) -> Iterator[None]:
+    """Keep other processes out of a folder, making it if need be. The lock dies with its process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        handle = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
+    except OSError as error:
+        raise UserError(f"cannot write to {folder} ({error.strerror}); choose another folder") from error
+    with os.fdopen(handle) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"{folder} is in use: {if_taken}") from None
+        yield

@@ -4,6 +4,8 @@ import os
 import pytest
 from hypothesis import settings
 
+from denoised.model import checkpoint
+from denoised.settings import DEFAULT_MODEL
 from tests import models
 from tests.deployment import Deployment
 
@@ -53,3 +55,8 @@ def client(shared):
     for job in shared.api.client.get("/v1/jobs", params={"limit": 200}).json()["jobs"]:
         if not job["finished_at"]:
             shared.api.client.delete(f"/v1/jobs/{job['id']}")
+
+
+@pytest.fixture(scope="session")
+def real():
+    return checkpoint.load(DEFAULT_MODEL)

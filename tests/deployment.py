@@ -42,9 +42,7 @@ def environment(**settings):
 
 def run(*arguments, cwd=None, **settings):
     command = [*DENOISED, *map(str, arguments)]
-    return subprocess.run(
-        command, env=environment(**settings), cwd=cwd, capture_output=True, text=True, timeout=300
-    )
+    return subprocess.run(command, env=environment(**settings), cwd=cwd, capture_output=True, text=True, timeout=300)
 
 
 class Client(httpx.Client):

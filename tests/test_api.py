@@ -35,17 +35,13 @@ def test_a_job_from_post_to_pictures(client):
     )
     assert job["progress"] == {"done": 80, "total": 80, "fraction": 1}
     assert [(image["index"], image["seed"]) for image in job["images"]] == [(0, 7), (1, 8), (2, 9), (3, 10)]
-    times = [
-        datetime.fromisoformat(job[f"{name}_at"]) for name in ("created", "started", "finished", "expires")
-    ]
+    times = [datetime.fromisoformat(job[f"{name}_at"]) for name in ("created", "started", "finished", "expires")]
     assert times == sorted(times)
     assert (times[3] - times[2]).total_seconds() == pytest.approx(24 * 3600)
 
     pictures = client.pictures(job)
     archive = zipfile.ZipFile(io.BytesIO(client.get(job["urls"]["zip"]).content))
-    assert {name: archive.read(name) for name in archive.namelist()} == {
-        f"{7 + i}.png": pictures[i] for i in range(4)
-    }
+    assert {name: archive.read(name) for name in archive.namelist()} == {f"{7 + i}.png": pictures[i] for i in range(4)}
     grid = png.decode(client.get(job["urls"]["grid"]).content)
     assert np.array_equal(grid[8:, :8], png.decode(pictures[2]))
     assert np.array_equal(png.decode(client.get(job["urls"]["preview"]).content), grid)
@@ -124,26 +120,16 @@ def test_a_bad_request_gets_a_problem_and_queues_nothing(client, body, status, w
     response = client.post("/v1/generate", content=body if isinstance(body, bytes) else json.dumps(body))
     assert (response.status_code, response.headers["content-type"]) == (status, "application/problem+json")
     assert words in response.json()["detail"]
-    assert [job["id"] for job in client.get("/v1/jobs?limit=1").json()["jobs"]] == [
-        job["id"] for job in before
-    ]
+    assert [job["id"] for job in client.get("/v1/jobs?limit=1").json()["jobs"]] == [job["id"] for job in before]
 
 
-values = (
-    st.none() | st.booleans() | st.integers(-2, 12) | st.floats() | st.text(max_size=5) | st.lists(st.none())
-)
+values = st.none() | st.booleans() | st.integers(-2, 12) | st.floats() | st.text(max_size=5) | st.lists(st.none())
 
 
-@given(
-    st.dictionaries(
-        st.sampled_from(["n", "seed", "steps", "eta", "label", "guidance", "sampler", "x"]), values
-    )
-)
+@given(st.dictionaries(st.sampled_from(["n", "seed", "steps", "eta", "label", "guidance", "sampler", "x"]), values))
 def test_any_body_is_refused_or_drawn(shared, fields):
     client = shared.api.client
-    response = client.post(
-        "/v1/generate", content=json.dumps(fields | {"model": "pets"}), headers={"Prefer": "wait"}
-    )
+    response = client.post("/v1/generate", content=json.dumps(fields | {"model": "pets"}), headers={"Prefer": "wait"})
     assert response.status_code == 422 or response.json()["status"] == "succeeded"
 
 
@@ -170,17 +156,13 @@ def test_asking_for_the_picture_itself(client):
     assert client.get(late.json()["instance"]).json()["status"] in ("queued", "running")
 
 
-@pytest.mark.parametrize(
-    ("header", "status"), [("X-Other: 1", "canceled"), ("Idempotency-Key: hang-up", "running")]
-)
+@pytest.mark.parametrize(("header", "status"), [("X-Other: 1", "canceled"), ("Idempotency-Key: hang-up", "running")])
 def test_hanging_up_cancels_unless_the_job_can_be_found_again(client, header, status):
     body = json.dumps(LONG | {"seed": len(header)})
     with socket.create_connection(("127.0.0.1", client.base_url.port)) as line:
         head = f"POST /v1/generate HTTP/1.1\r\nHost: localhost\r\nAccept: image/png\r\n{header}\r\n"
         line.sendall(f"{head}Content-Length: {len(body)}\r\n\r\n{body}".encode())
-        job = eventually(
-            lambda: [j for j in client.get("/v1/jobs").json()["jobs"] if j["status"] == "running"]
-        )[0]
+        job = eventually(lambda: [j for j in client.get("/v1/jobs").json()["jobs"] if j["status"] == "running"])[0]
     client.draw(steps=30)
     assert client.job(job)["status"] == status
 
@@ -212,9 +194,7 @@ def test_progress_previews_and_cancelling(client):
 
 def test_previews_are_not_made_until_asked_for(client, shared):
     job = client.when(client.submit(sampler="ddpm"), lambda job: job["progress"]["done"] > 100)
-    assert not any(
-        name.startswith(b"preview") for name in shared.redis.hkeys(f"denoised:scratch:{job['id']}")
-    )
+    assert not any(name.startswith(b"preview") for name in shared.redis.hkeys(f"denoised:scratch:{job['id']}"))
     client.get(job["urls"]["preview"])
     assert b"preview:0" in shared.redis.hkeys(f"denoised:scratch:{job['id']}")
 
@@ -271,10 +251,7 @@ def test_cards_health_metrics_and_docs(client):
     before = metrics()
     client.draw(n=2, steps=5)
     after = metrics()
-    assert (
-        after['denoised_jobs_total{status="succeeded"}'] - before['denoised_jobs_total{status="succeeded"}']
-        == 1
-    )
+    assert after['denoised_jobs_total{status="succeeded"}'] - before['denoised_jobs_total{status="succeeded"}'] == 1
     assert after["denoised_run_seconds_count"] - before["denoised_run_seconds_count"] == 1
     assert after["denoised_evaluations_total"] - before["denoised_evaluations_total"] == 10
     assert after[f'denoised_live_workers{{fingerprint="{tiny["fingerprint"]}",model="tiny"}}'] == 1

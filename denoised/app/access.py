@@ -23,9 +23,7 @@ class Keys:
         matches = [owner for digest, owner in self._owners if hmac.compare_digest(digest, offered)]
         if scheme.lower() != "bearer" or not matches:
             fault = "the API key is not known" if scheme.lower() == "bearer" else "an API key is needed"
-            raise HTTPException(
-                401, f"{fault}; send `Authorization: Bearer <key>`", {"WWW-Authenticate": "Bearer"}
-            )
+            raise HTTPException(401, f"{fault}; send `Authorization: Bearer <key>`", {"WWW-Authenticate": "Bearer"})
         return matches[0]
 
     def reader(self, request: Request) -> Caller:

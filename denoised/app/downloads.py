@@ -69,9 +69,7 @@ async def read_preview(request: Request, job_id: JobId) -> Response:
         grey = png.quantise(np.full((card.height, card.width, card.channels), 0.5), card.bit_depth)
     else:
         raise _not_drawn(job, "there is nothing to preview")
-    sheet = await asyncio.to_thread(
-        lambda: png.encode(png.sheet([png.decode(p) if p else grey for p in pictures]))
-    )
+    sheet = await asyncio.to_thread(lambda: png.encode(png.sheet([png.decode(p) if p else grey for p in pictures])))
     return Response(sheet, headers={"Cache-Control": "no-store"}, media_type="image/png")
 
 

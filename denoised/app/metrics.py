@@ -32,9 +32,7 @@ def render(statistics: dict[str, Any]) -> bytes:
 class _Snapshot(Collector):
     def __init__(self, statistics: dict[str, Any]) -> None:
         self._statistics = statistics
-        self._counters = defaultdict(
-            float, {name: float(n) for name, n in dict(statistics["counters"]).items()}
-        )
+        self._counters = defaultdict(float, {name: float(n) for name, n in dict(statistics["counters"]).items()})
 
     def collect(self) -> Iterator[Metric]:
         for field, (name, meaning) in _BY_VERSION.items():
@@ -57,6 +55,4 @@ class _Snapshot(Collector):
         counts = {power: self._counters[f"{name}:{power}"] for power in range(_BUCKET_POWERS[0], 32)}
         buckets = [(str(2.0**top), sum(n for p, n in counts.items() if p <= top)) for top in _BUCKET_POWERS]
         buckets.append(("+Inf", sum(counts.values())))
-        return HistogramMetricFamily(
-            f"denoised_{name}_seconds", meaning, buckets, self._counters[f"{name}:sum"]
-        )
+        return HistogramMetricFamily(f"denoised_{name}_seconds", meaning, buckets, self._counters[f"{name}:sum"])

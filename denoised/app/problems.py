@@ -30,9 +30,7 @@ _ADVICE = {
     **dict.fromkeys(("guidance_scale", "cfg_scale"), "use guidance"),
     **dict.fromkeys(("class", "class_label", "class_labels"), "use label"),
     **dict.fromkeys(("width", "height", "size"), "a model draws at the one size in GET /v1/models"),
-    **dict.fromkeys(
-        ("image", "mask", *EditRequest.model_fields.keys() - GenerateRequest.model_fields), "see /v1/edit"
-    ),
+    **dict.fromkeys(("image", "mask", *EditRequest.model_fields.keys() - GenerateRequest.model_fields), "see /v1/edit"),
     "scheduler": "use sampler",
 }
 
@@ -46,9 +44,7 @@ class ProblemDocument(BaseModel):
 
 
 class Problem(HTTPException):
-    def __init__(
-        self, status: int, detail: str, *, retry_after: int | None = None, instance: str | None = None
-    ):
+    def __init__(self, status: int, detail: str, *, retry_after: int | None = None, instance: str | None = None):
         super().__init__(status, detail, {"Retry-After": str(retry_after)} if retry_after else None)
         self.instance = instance
 
@@ -64,19 +60,14 @@ def respond(
 def documented(*statuses: int) -> dict[int | str, dict[str, Any]]:
     """OpenAPI entries for these problems, and for those that any route can give."""
     content = {MEDIA_TYPE: {"schema": ProblemDocument.model_json_schema()}}
-    return {
-        s: {"description": HTTPStatus(s).phrase, "content": content}
-        for s in (*statuses, 401, 403, 413, 422, 503)
-    }
+    return {s: {"description": HTTPStatus(s).phrase, "content": content} for s in (*statuses, 401, 403, 413, 422, 503)}
 
 
 def explain(faults: Sequence[Mapping[str, Any]]) -> str:
     """Name each field, its value and what is allowed."""
     sentences: dict[str, str] = {}
     for fault in faults[:10]:
-        name = next(
-            (str(part) for part in fault["loc"] if part not in ("query", "path", "header")), "the body"
-        )
+        name = next((str(part) for part in fault["loc"] if part not in ("query", "path", "header")), "the body")
         if fault["type"] == "extra_forbidden":
             sentences[name] = f"{name!r:.80} is not a field; {_advise(name)}"
         else:

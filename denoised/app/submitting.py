@@ -110,12 +110,8 @@ async def _submit(
         job = await service.desk.submit(secrets.token_hex(16), order, card, owner, inputs, replay)
     except Refused as refusal:
         status, detail = _REFUSALS[refusal.reason]
-        raise Problem(
-            status, detail, retry_after=min(refusal.seconds, 60) if status != 422 else None
-        ) from None
-    log.info(
-        "job %s accepted: %d of %s, %s in %d steps", job.id, order.n, order.model, order.sampler, order.steps
-    )
+        raise Problem(status, detail, retry_after=min(refusal.seconds, 60) if status != 422 else None) from None
+    log.info("job %s accepted: %d of %s, %s in %d steps", job.id, order.n, order.model, order.sampler, order.steps)
 
     waits = as_picture or seconds is not None
     if waits:
@@ -142,13 +138,9 @@ def _check_could_ever_fit(service: Service, order: Order, card: Card) -> None:
     settings = service.settings
     most_work = min(settings.max_queued_per_key, settings.max_queued)
     if order.n * order.evaluations_per_image > most_work:
-        raise UserError(
-            f"n={order.n} with steps={order.steps} is more than {most_work:,} network evaluations"
-        )
+        raise UserError(f"n={order.n} with steps={order.steps} is more than {most_work:,} network evaluations")
     if order.n * card.png_bytes > settings.max_stored_bytes:
-        raise UserError(
-            f"n={order.n} images may take more than the {settings.max_stored_bytes:,} bytes of storage"
-        )
+        raise UserError(f"n={order.n} images may take more than the {settings.max_stored_bytes:,} bytes of storage")
 
 
 async def _wait(

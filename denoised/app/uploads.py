@@ -41,9 +41,7 @@ async def form_of(request: Request) -> AsyncIterator[tuple[dict[str, object], Fi
             raise UserError("a field of the form is given twice; an edit takes one image and one mask")
         image, mask = fields.pop("image", None), fields.pop("mask", None)
         if not isinstance(image, UploadFile) or not isinstance(mask, UploadFile | None):
-            raise UserError(
-                "image and mask must be files in a multipart form, as in `curl -F image=@photo.png`"
-            )
+            raise UserError("image and mask must be files in a multipart form, as in `curl -F image=@photo.png`")
         yield fields, image.file, mask.file if mask else None
 
 
@@ -66,22 +64,16 @@ def _prepare(
         return inputs, None
     stencil = reading.read(mask, "mask", size, box_filter=True)
     shape = stencil.original_size
-    if not any(
-        math.isclose(shape[0] / shape[1], w / h, rel_tol=0.02) for w, h in (picture.original_size, size)
-    ):
+    if not any(math.isclose(shape[0] / shape[1], w / h, rel_tol=0.02) for w, h in (picture.original_size, size)):
         raise UserError(
             "mask is {}×{}, which is not the shape of the {}×{} image".format(*shape, *picture.original_size)
         )
     if repaint is None and stencil.transparent:
-        raise UserError(
-            "mask has transparency, so repaint is needed: 'transparent', 'opaque', 'white' or 'black'"
-        )
+        raise UserError("mask has transparency, so repaint is needed: 'transparent', 'opaque', 'white' or 'black'")
     repaint = repaint or "white"
     selected = _coverage(stencil, repaint) >= 0.5
     if not selected.any():
-        raise UserError(
-            f"mask has no {repaint} part to repaint, once cropped and resized to {size[0]}×{size[1]}"
-        )
+        raise UserError(f"mask has no {repaint} part to repaint, once cropped and resized to {size[0]}×{size[1]}")
     return inputs | {"mask": png.encode(png.quantise(selected.astype(np.float32), 8))}, repaint
 
 

@@ -25,12 +25,25 @@ for command in (
     modelling.calibrate,
     modelling.train,
     modelling.evaluate,
+    serving.health,
 ):
     app.command()(command)
 
 
+class _ToCurrentStderr(logging.StreamHandler):
+    """A progress bar replaces stderr while it is shown, to keep lines above it."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.stream = sys.stderr
+        super().emit(record)
+
+
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
+    logging.basicConfig(
+        handlers=[_ToCurrentStderr()],
+        format="%(asctime)s %(levelname)s %(message)s",
+        datefmt="%Y-%m-%d %H:%M:%S",
+    )
     logging.getLogger("denoised").setLevel(logging.INFO)
     try:
         app()

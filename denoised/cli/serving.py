@@ -1,4 +1,4 @@
-"""`denoised serve`, `api` and `worker`."""
+"""`denoised serve`, `api`, `worker` and `health`."""
 
 import signal
 import sys
@@ -16,13 +16,9 @@ Models = Annotated[
         show_default="google/ddpm-cifar10-32",
     ),
 ]
-Host = Annotated[
-    str | None, typer.Option(help="Any but loopback needs DENOISED_API_KEYS.", show_default="127.0.0.1")
-]
+Host = Annotated[str | None, typer.Option(help="Any but loopback needs DENOISED_API_KEYS.", show_default="127.0.0.1")]
 Port = Annotated[int | None, typer.Option(show_default="8000")]
-DataDir = Annotated[
-    Path | None, typer.Option(help="Where jobs are kept.", show_default="~/.local/share/denoised")
-]
+DataDir = Annotated[Path | None, typer.Option(help="Where jobs are kept.", show_default="~/.local/share/denoised")]
 
 
 def serve(model: Models = None, host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
@@ -33,9 +29,7 @@ def serve(model: Models = None, host: Host = None, port: Port = None, data_dir: 
     raise typer.Exit(run_stack(read_settings(models=model, host=host, port=port, data_dir=data_dir)))
 
 
-def api(
-    host: Host = None, port: Port = None, fd: Annotated[int | None, typer.Option(hidden=True)] = None
-) -> None:
+def api(host: Host = None, port: Port = None, fd: Annotated[int | None, typer.Option(hidden=True)] = None) -> None:
     """Run the API alone, on the Redis at DENOISED_REDIS_URL."""
     import socket
 
@@ -63,4 +57,18 @@ def worker(model: Models = None) -> None:
     specs, devices = parse_models(settings.models), visible(settings.device)
     if len(devices) > 1:
         raise typer.Exit(run_workers(settings, [str(device) for device in devices]))
-    raise typer.Exit(Worker([load(spec, devices[0], settings) for spec in specs], settings).run())
+    raise typer.Exit(Worker([load(spec, settings) for spec in specs], settings).run())
+
+
+def health() -> None:
+    """Succeed if a worker on this host is serving; for container health checks."""
+    from denoised.jobs.scripts import Unreachable
+    from denoised.jobs.shift import Shift
+    from denoised.settings import read_settings
+
+    try:
+        serving = Shift(read_settings()).host_has_worker()
+    except Unreachable as error:
+        sys.exit(f"denoised: cannot reach Redis: {error}")
+    if not serving:
+        sys.exit("denoised: no worker on this host is serving")

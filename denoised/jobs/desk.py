@@ -98,9 +98,7 @@ class Desk:
         if replay:
             job |= {"replay": f"{owner}:{replay.key}", "digest": replay.request}
         limits = self._settings.model_dump(include={"max_queued_per_key", "max_queued", "max_stored_bytes"})
-        outcome, *rest = await self._run(
-            "submit", payload, *inputs.values(), job=job, inputs=[*inputs], **limits
-        )
+        outcome, *rest = await self._run("submit", payload, *inputs.values(), job=job, inputs=[*inputs], **limits)
         if outcome != b"accepted":
             raise Refused(outcome.decode(), *rest)
         return Record.model_validate_json(rest[0])
@@ -110,10 +108,7 @@ class Desk:
 
     async def page(self, owner: str, limit: int, before: float | None) -> list[Record]:
         cursor = None if before is None else repr(before)
-        return [
-            Record.model_validate_json(j)
-            for j in await self._run("list", owner=owner, limit=limit, before=cursor)
-        ]
+        return [Record.model_validate_json(j) for j in await self._run("list", owner=owner, limit=limit, before=cursor)]
 
     async def download(
         self, job_id: str, caller: Caller, index: int | None = None
@@ -133,9 +128,7 @@ class Desk:
     async def cards(self) -> list[Card]:
         """Live versions first, the newest leading; then the rest, by when a worker last served them."""
         entries = await self._run("cards")
-        entries.sort(
-            key=lambda entry: (entry[1] > 0, float(entry[2] if entry[1] else entry[3])), reverse=True
-        )
+        entries.sort(key=lambda entry: (entry[1] > 0, float(entry[2] if entry[1] else entry[3])), reverse=True)
         return [Card.model_validate(json.loads(card) | {"workers": workers}) for card, workers, *_ in entries]
 
     async def statistics(self) -> dict[str, Any]:
@@ -143,9 +136,7 @@ class Desk:
 
     async def sweep(self) -> list[str]:
         """Returns the jobs that were taken from dead workers."""
-        return [
-            job_id.decode() for job_id in await self._run("sweep", **scripts.sweep_arguments(self._settings))
-        ]
+        return [job_id.decode() for job_id in await self._run("sweep", **scripts.sweep_arguments(self._settings))]
 
     async def _on_job(self, script: str, job_id: str, caller: Caller, **values: Any) -> Any:
         reply = await self._run(script, id=job_id, owner=caller.owner, token=caller.token, **values)

@@ -89,8 +89,12 @@ class Order(BaseModel):
         return max(1, round(self.steps * self.strength)) if self.strength else 0
 
     @property
+    def guidance_scale(self) -> float:
+        return 1.0 if self.guidance is None else self.guidance
+
+    @property
     def evaluations_per_image(self) -> int:
-        return self.levels * (self.resample or 1) * (1 if self.guidance in (None, 1) else 2)
+        return self.levels * (self.resample or 1) * (1 if self.guidance_scale == 1 else 2)
 
     def seed_of(self, index: int) -> int:
         return seed_of(self.seed, index)

@@ -67,9 +67,7 @@ def _sampler_and_steps(request: GenerateRequest, card: Card, guidance: float | N
         use_fitted = not misfit and (request.steps is not None or card.defaults.sampler == "fitted")
         sampler = "fitted" if use_fitted else card.defaults.general_sampler
     if sampler not in card.samplers:
-        raise UserError(
-            f"sampler={sampler!r} is not offered by {card.name}; choose from {_listed(card.samplers)}"
-        )
+        raise UserError(f"sampler={sampler!r} is not offered by {card.name}; choose from {_listed(card.samplers)}")
     if sampler == "fitted" and misfit:
         raise UserError(f"sampler='fitted' {misfit}")
     allowed = card.steps[sampler]
@@ -111,9 +109,7 @@ def _label(label: int | str | None, card: Card) -> str | None:
     if text.isdecimal() and int(text) < len(card.classes):
         meanings.add(card.classes[int(text)])
     if len(meanings) > 1:
-        raise UserError(
-            f"label={label!r} could mean {_listed(sorted(meanings))}; give the exact name as text"
-        )
+        raise UserError(f"label={label!r} could mean {_listed(sorted(meanings))}; give the exact name as text")
     if not meanings:
         raise UserError(
             f"label={label!r} is not a class of {card.name};"

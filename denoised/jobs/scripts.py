@@ -28,13 +28,9 @@ class Unreachable(Exception):
 
 @cache
 def source(name: str) -> str:
-    constants = (
-        f"local LEASE_MS, CHANGES, WAKE = {LEASE_SECONDS * 1000}, '{CHANGES_CHANNEL}', '{WAKE_CHANNEL}'\n"
-    )
+    constants = f"local LEASE_MS, CHANGES, WAKE = {LEASE_SECONDS * 1000}, '{CHANGES_CHANNEL}', '{WAKE_CHANNEL}'\n"
     parts = ("keys", "lifecycle", "view", name)
-    return constants + "".join(
-        Path(__file__).with_name("lua").joinpath(f"{p}.lua").read_text() for p in parts
-    )
+    return constants + "".join(Path(__file__).with_name("lua").joinpath(f"{p}.lua").read_text() for p in parts)
 
 
 def arguments(**values: Any) -> str:

@@ -106,13 +106,14 @@ class Shift:
     def sign_off(self) -> None:
         self._run("heartbeat", leaving=True)
 
+    def host_has_worker(self) -> bool:
+        return socket.gethostname().encode() in self._run("hosts")
+
     def sweep(self) -> list[str]:
         """Returns the jobs that were taken from dead workers."""
         return [job_id.decode() for job_id in self._run("sweep", **scripts.sweep_arguments(self._settings))]
 
-    def claim(
-        self, card: Card, appetites: Mapping[str, Appetite], newcomer: Appetite, busy: bool
-    ) -> list[Claim]:
+    def claim(self, card: Card, appetites: Mapping[str, Appetite], newcomer: Appetite, busy: bool) -> list[Claim]:
         """`appetites` are for the queues that the worker holds jobs from; `newcomer` is for any other."""
         replies = self._run(
             "claim",

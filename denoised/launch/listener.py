@@ -20,12 +20,8 @@ def listen(settings: Settings) -> socket.socket:
         return socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
-            raise UserError(
-                f"port {port} is in use; stop what is using it, or choose another with --port"
-            ) from error
-        raise UserError(
-            f"cannot listen on {host}:{port} ({error.strerror}); check --host and --port"
-        ) from error
+            raise UserError(f"port {port} is in use; stop what is using it, or choose another with --port") from error
+        raise UserError(f"cannot listen on {host}:{port} ({error.strerror}); check --host and --port") from error
 
 
 def url_of(listener: socket.socket) -> str:

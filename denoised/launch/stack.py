@@ -1,14 +1,13 @@
 """The processes that make up a service on one machine."""
 
-import fcntl
 import http.client
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
 from denoised.errors import UserError
+from denoised.files import locked
 from denoised.jobs.private_redis import PrivateRedis
 from denoised.launch.listener import listen, url_of
 from denoised.launch.supervisor import Child, Supervisor, own_command
@@ -21,7 +20,7 @@ def run_stack(settings: Settings) -> int:
     with ExitStack() as resources:
         # The socket outlives the API process, so that clients wait through its restart and are not refused.
         listener = resources.enter_context(listen(settings))
-        data_dir = None if settings.redis_url else resources.enter_context(_locked(settings.data_dir))
+        data_dir = None if settings.redis_url else _claim_data_dir(resources, settings.data_dir)
         supervisor = resources.enter_context(Supervisor())
         if data_dir:
             redis = PrivateRedis(data_dir)
@@ -62,22 +61,12 @@ def _start_redis(supervisor: Supervisor, redis: PrivateRedis, data_dir: Path) ->
     return supervisor.tend(until=is_up)
 
 
-@contextmanager
-def _locked(data_dir: Path) -> Iterator[Path]:
+def _claim_data_dir(resources: ExitStack, data_dir: Path) -> Path:
     folder = data_dir.expanduser().resolve()
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        lock = (folder / "lock").open("w")
-    except OSError as error:
-        raise UserError(f"cannot write to {folder} ({error.strerror}); choose another --data-dir") from error
-    with lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(
-                f"another `denoised serve` is using {folder}; stop it, or give --data-dir"
-            ) from None
-        yield folder
+    with suppress(OSError):  # Locking says why.
+        folder.mkdir(mode=0o700, parents=True)
+    resources.enter_context(locked(folder, "stop the other `denoised serve`, or give another --data-dir"))
+    return folder
 
 
 def _is_ready(url: str) -> bool:

@@ -20,8 +20,8 @@ class Architecture(BaseModel):
     center_input_sample: bool = False
 
     block_out_channels: tuple[PositiveInt, ...] = (224, 448, 672, 896)
-    down_block_types: tuple[DownBlock, ...] = ("DownBlock2D", *["AttnDownBlock2D"] * 3)  # type: ignore[assignment]
-    up_block_types: tuple[UpBlock, ...] = (*["AttnUpBlock2D"] * 3, "UpBlock2D")  # type: ignore[assignment]
+    down_block_types: tuple[DownBlock, ...] = ("DownBlock2D", "AttnDownBlock2D", "AttnDownBlock2D", "AttnDownBlock2D")
+    up_block_types: tuple[UpBlock, ...] = ("AttnUpBlock2D", "AttnUpBlock2D", "AttnUpBlock2D", "UpBlock2D")
     mid_block_type: Literal["UNetMidBlock2D"] | None = "UNetMidBlock2D"
     layers_per_block: PositiveInt = 2
     mid_block_scale_factor: float = 1

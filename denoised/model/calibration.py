@@ -66,15 +66,11 @@ def cached_path(checkpoint: Checkpoint) -> Path:
 def find(checkpoint: Checkpoint) -> Calibration | None:
     """Look in the model's folder, then in this machine's cache, then among those shipped."""
     beside = [checkpoint.folder / FILE_NAME] if checkpoint.folder else []
-    for path in filter(
-        Path.exists, [*beside, cached_path(checkpoint), SHIPPED / cached_path(checkpoint).name]
-    ):
+    for path in filter(Path.exists, [*beside, cached_path(checkpoint), SHIPPED / cached_path(checkpoint).name]):
         try:
             calibration = Calibration.model_validate_json(path.read_bytes())
         except ValidationError as error:
-            raise UserError(
-                f"cannot read {path} ({describe(error):.200}); delete it or calibrate again"
-            ) from error
+            raise UserError(f"cannot read {path} ({describe(error):.200}); delete it or calibrate again") from error
         if calibration.fingerprint == checkpoint.fingerprint:
             return calibration
         log.warning("ignoring %s: it was fitted to other weights; run `denoised calibrate` again", path)

@@ -79,7 +79,7 @@ class Checkpoint:
         for settings in (self.unet.config, self.schedule, self.notes):
             digest.update(json.dumps(settings.model_dump(exclude_defaults=True), sort_keys=True).encode())
         for _, tensor in sorted(weights.export(self.unet).items()):
-            digest.update(tensor.cpu().contiguous().numpy())
+            digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()[:16]
 
 
@@ -115,9 +115,7 @@ def save(checkpoint: Checkpoint, folder: Path) -> None:
     }
     for name, document in documents.items():
         write_whole(folder / name, json.dumps(document, indent=2).encode())
-    tensors = {
-        name: t.detach().cpu().contiguous().clone() for name, t in weights.export(checkpoint.unet).items()
-    }
+    tensors = {name: t.detach().cpu().contiguous().clone() for name, t in weights.export(checkpoint.unet).items()}
     with replacing(folder / "unet" / hub.WEIGHT_FILES[0]) as draft:
         draft.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
 

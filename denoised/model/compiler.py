@@ -44,9 +44,7 @@ class Library:
             raise CompileError(f"{path} did not load")
 
     def __call__(self, x: Tensor, condition: Tensor) -> Tensor:
-        capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors(
-            [x.contiguous(), condition.contiguous()]
-        )
+        capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors([x.contiguous(), condition.contiguous()])
         inputs = (ctypes.c_void_p * 2)(*(_capsule_pointer(capsule, None) for capsule in capsules))
         output = ctypes.c_void_p()
         run = self._library.AOTInductorModelContainerRun

@@ -9,13 +9,14 @@ from torch import Tensor
 
 from denoised.model import timesteps as grids
 from denoised.model.calibration import Calibration, Fit, Mix, fitted_table
+from denoised.model.drawing import finish, start
 from denoised.model.network import Network
 from denoised.model.quality import compare, levels
-from denoised.model.row import Recipe, Row, begin
+from denoised.model.row import Row
 from denoised.model.samplers import general_table, unipc
 from denoised.model.schedule import Floats, Level
 from denoised.model.spectrum import OFFSET_FREQUENCIES, BandMix, Spectrum, spectrum_of
-from denoised.model.step import finish, step
+from denoised.model.step import step
 from denoised.model.table import Table
 
 STEP_COUNTS = (4, 5, 6, 8, 10)
@@ -52,9 +53,7 @@ class Fitter:
         return Calibration(
             fingerprint=self.checkpoint.fingerprint,
             guidance=self.checkpoint.notes.guidance,
-            default_steps=next(
-                (steps for steps, fit in fits.items() if fit.wins and fit.quality.holds()), None
-            ),
+            default_steps=next((steps for steps, fit in fits.items() if fit.wins and fit.quality.holds()), None),
             fits=fits,
         )
 
@@ -63,10 +62,7 @@ class Fitter:
         return min(TEACHER_STEPS, self.schedule.num_train_timesteps)
 
     def _begin(self, table: Table, count: int, first: int = 0) -> list[Row]:
-        seeds = range(FIRST_SEED + first, FIRST_SEED + first + count)
-        recipe = Recipe(table, self.checkpoint.notes.guidance, self.checkpoint.null_label or 0)
-        labels = [self.checkpoint.label_for(seed) for seed in seeds]
-        return begin(recipe, seeds, labels, self.checkpoint.shape, self.network.device)
+        return start(self.checkpoint, table, range(FIRST_SEED + first, FIRST_SEED + first + count))
 
     def _step(self, rows: list[Row]) -> Iterator[Row]:
         for first in range(0, len(rows), self.network.batch):
@@ -76,9 +72,7 @@ class Fitter:
 
     def _run_teacher(self) -> None:
         steps = self._teacher_steps
-        table = unipc(
-            self.schedule, grids.karras(self.schedule, steps, grids.top(self.schedule, steps)), order=3
-        )
+        table = unipc(self.schedule, grids.karras(self.schedule, steps, grids.top(self.schedule, steps)), order=3)
         self._sigmas = self.schedule.sigma(table.timesteps)
         self._states, self._estimates = [], []
         rows = self._begin(table, self.fitted + self.checked)
@@ -104,9 +98,7 @@ class Fitter:
         high, low = np.clip(shape[:2], *np.log(self._sigmas[[-1, 0]]))
         u = np.linspace(0, 1, steps)
         curve = high + (low - high) * u + shape[2] * np.sin(np.pi * u) + shape[3] * np.sin(2 * np.pi * u)
-        return grids.on_chain(
-            self.schedule, self.schedule.timestep(np.exp(np.sort(curve)[::-1])).round(2)
-        ).tolist()
+        return grids.on_chain(self.schedule, self.schedule.timestep(np.exp(np.sort(curve)[::-1])).round(2)).tolist()
 
     def _search(self, steps: int, shape: Floats) -> Floats:
         """Move one number at a time, by shrinking strides, wherever a whole trial fit gets better."""
@@ -132,9 +124,7 @@ class Fitter:
         terms, mixes = [self.spectrum.of(torch.stack([row.x for row in rows]))], []
         for timestep in timesteps:
             mixes.append(_least_squares(self.spectrum, terms, self._teacher_state(timestep)[:count]))
-            rows = list(
-                self._step([row._replace(x=x) for row, x in zip(rows, mixes[-1](terms), strict=True)])
-            )
+            rows = list(self._step([row._replace(x=x) for row, x in zip(rows, mixes[-1](terms), strict=True)]))
             terms.append(self.spectrum.of(torch.stack([row.estimate for row in rows])))
         mixes.append(_least_squares(self.spectrum, terms, self._pictures[:count]))
         return mixes, mixes[-1](terms)
@@ -157,9 +147,7 @@ def _least_squares(spectrum: Spectrum, terms: list[Tensor], target: Tensor) -> B
     means = columns.mean(dim=0)
     columns -= means
     products = torch.einsum("nchwi,nchwj->chwij", columns, columns).flatten(0, 2)
-    sums = products.new_zeros(spectrum.bands, *products.shape[1:]).index_add_(
-        0, spectrum.band.flatten(), products
-    )
+    sums = products.new_zeros(spectrum.bands, *products.shape[1:]).index_add_(0, spectrum.band.flatten(), products)
     ridge = 1e-6 * torch.eye(len(terms), device=sums.device)
     gains = torch.linalg.solve(sums[:, :-1, :-1] + ridge, sums[:, :-1, -1])
     offset = means[..., -1] - (gains[spectrum.band] * means[..., :-1]).sum(dim=-1)

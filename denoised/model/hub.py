@@ -8,9 +8,7 @@ from huggingface_hub import errors
 
 from denoised.errors import UserError
 
-WEIGHT_FILES = [
-    f"diffusion_pytorch_model{v}.{kind}" for v in ("", ".fp16") for kind in ("safetensors", "bin")
-]
+WEIGHT_FILES = [f"diffusion_pytorch_model{v}.{kind}" for v in ("", ".fp16") for kind in ("safetensors", "bin")]
 SCHEDULE_FILES = ["scheduler/scheduler_config.json", "scheduler_config.json"]
 _SMALL_FILES = [*SCHEDULE_FILES, "model_index.json", "denoised.json", "calibration.json"]
 
@@ -28,9 +26,7 @@ def download(source: str) -> Path:
     try:
         return _cached(repository, revision) or _fetch(repository, revision)
     except errors.HFValidationError as error:
-        raise UserError(
-            f"{source} is neither a folder nor a Hub id such as google/ddpm-cifar10-32"
-        ) from error
+        raise UserError(f"{source} is neither a folder nor a Hub id such as google/ddpm-cifar10-32") from error
     except errors.RevisionNotFoundError as error:
         raise UserError(f"{repository} has no revision {revision}") from error
     except errors.HfHubHTTPError as error:

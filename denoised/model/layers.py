@@ -13,7 +13,7 @@ from denoised.model.architecture import Architecture
 class Norm(nn.GroupNorm):
     """Group normalisation with what surrounds it in a residual block, so that it can be fused as one."""
 
-    def forward(  # type: ignore[override]
+    def forward(
         self, x: Tensor, offset: Tensor | None = None, modulation: Tensor | None = None, silu: bool = True
     ) -> Tensor:
         """`offset` (N, C) is added first; `modulation` (N, 2C) scales and shifts the result."""

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from denoised.errors import UserError
 from denoised.model import compiler, devices
-from denoised.model.checkpoint import Checkpoint
+from denoised.model.checkpoint import Checkpoint, load
 from denoised.model.fusion import Tuned
 from denoised.model.tiles import CudaGraph, Program, Tiles
+from denoised.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -55,14 +56,9 @@ class Network:
 
     def _probe(self, rows: int) -> tuple[Tensor, Tensor]:
         """Noise at timesteps across the process; the first rows are the same whatever `rows` is."""
-        noise = [
-            torch.randn(self.checkpoint.shape, generator=torch.Generator().manual_seed(i))
-            for i in range(rows)
-        ]
+        noise = [torch.randn(self.checkpoint.shape, generator=torch.Generator().manual_seed(i)) for i in range(rows)]
         last = self.checkpoint.schedule.last
-        return torch.stack(noise).to(self.device), self._stack(
-            [(last // (1 + i % 4), 0) for i in range(rows)]
-        )
+        return torch.stack(noise).to(self.device), self._stack([(last // (1 + i % 4), 0) for i in range(rows)])
 
     def _choose_form(self, precision: str, compiled: bool) -> None:
         self.flop = _count_flop(self._unet, *self._probe(1))
@@ -75,7 +71,7 @@ class Network:
         ]
         if compiled and self.device.type == "cpu" and self.flop >= COMPILE_FROM_FLOP:
             forms.insert(0, ("compiled", precision, partial(self._compiled, precision)))
-        for self.form, self.precision, build in forms:  # noqa: B020
+        for self.form, self.precision, build in forms:
             try:
                 self._tiles = self._fit_in_memory(build, tile)
             except compiler.CompileError as error:
@@ -84,9 +80,7 @@ class Network:
             distance = float((self._tiles(*probe) - expected).norm() / expected.norm().clamp_min(1e-6))
             if distance <= TOLERANCE[self.precision] or self.form == "plain":
                 return
-            log.warning(
-                "not using the %s %s U-Net: it is %.1f%% off fp32", self.form, precision, 100 * distance
-            )
+            log.warning("not using the %s %s U-Net: it is %.1f%% off fp32", self.form, precision, 100 * distance)
 
     def _fused(self, precision: str, rows: int) -> dict[int, Program]:
         tuned = Tuned(self._unet, devices.DTYPES[precision])
@@ -112,9 +106,7 @@ class Network:
     def _keep_bit_equal(self, programs: dict[int, Program], tile: int) -> Tiles:
         """Use further tile sizes, and lanes, only where they give the very bits of the base tile."""
         base = Tiles({tile: programs[tile]})
-        can_use_lanes = isinstance(
-            programs[tile], compiler.Library
-        )  # In Python, lanes would queue for the GIL.
+        can_use_lanes = isinstance(programs[tile], compiler.Library)  # In Python, lanes would queue for the GIL.
         lanes = torch.get_num_threads() if can_use_lanes else 1
         if len(programs) == 1 and lanes == 1:
             return base
@@ -130,6 +122,12 @@ class Network:
         return Tiles(equal, lanes if lanes > 1 and all(is_bit_equal(size, lanes) for size in equal) else 1)
 
 
+def load_network(source: str, settings: Settings) -> Network:
+    """On the first device that the settings allow."""
+    device = devices.visible(settings.device)[0]
+    return Network(load(source), device, settings.precision, settings.compile)
+
+
 def _count_flop(unet: nn.Module, x: Tensor, condition: Tensor) -> float:
     """The arithmetic of one row's convolutions."""
     counts: list[int] = []
@@ -137,9 +135,7 @@ def _count_flop(unet: nn.Module, x: Tensor, condition: Tensor) -> float:
     def count(conv: nn.Conv2d, _: object, output: Tensor) -> None:
         counts.append(2 * conv.weight.numel() * output[0, 0].numel())
 
-    hooks = [
-        module.register_forward_hook(count) for module in unet.modules() if isinstance(module, nn.Conv2d)
-    ]
+    hooks = [module.register_forward_hook(count) for module in unet.modules() if isinstance(module, nn.Conv2d)]
     unet(x, condition)
     for hook in hooks:
         hook.remove()

@@ -33,9 +33,7 @@ class Repertoire:
         """Covers weights, schedule and tables."""
         fits = self.calibration.fits if self.calibration else {}
         tables = [(fit.timesteps, [(mix.gains, mix.offset) for mix in fit.mixes]) for fit in fits.values()]
-        return hashlib.sha256(
-            repr((self.checkpoint.fingerprint, TABLES_VERSION, tables)).encode()
-        ).hexdigest()[:16]
+        return hashlib.sha256(repr((self.checkpoint.fingerprint, TABLES_VERSION, tables)).encode()).hexdigest()[:16]
 
     @property
     def general_samplers(self) -> dict[str, Steps]:

@@ -17,8 +17,7 @@ def ddpm(schedule: Schedule, timesteps: Floats) -> Table:
     """Ancestral sampling from the posterior q(x_next | x, x₀) (Ho et al. 2020, eq. 7)."""
     now = schedule.level(timesteps)
     then = now.following()
-    beta = 1 - (now.a / then.a) ** 2
-    posterior = beta * (then.s / now.s) ** 2
+    from_x0, from_x, posterior, beta = now.posterior(then)
     noisy = then.sigma > 0
     # β in place of the posterior variance ruins a chain that skips steps (Song et al. 2020, table 1).
     unbroken = timesteps - np.append(timesteps[1:], -1) == 1
@@ -34,9 +33,9 @@ def ddpm(schedule: Schedule, timesteps: Floats) -> Table:
     return tabulate(
         schedule,
         timesteps,
-        estimates=then.a * beta / now.s**2,
+        estimates=from_x0,
         clip=_clip(schedule),
-        keep=now.a / then.a * (then.s / now.s) ** 2,
+        keep=from_x,
         noise=noise,
         learned_slope=slope,
         learned_root=root,
@@ -47,7 +46,7 @@ def ddim(schedule: Schedule, timesteps: Floats, eta: float = 0.0, then: Level | 
     """Song et al. 2020, eq. 12, mixing the clipped x₀ with the unclipped ε as diffusers does."""
     now = schedule.level(timesteps)
     then = then or now.following()
-    variance = eta**2 * (then.s / now.s) ** 2 * (1 - (now.a / then.a) ** 2)
+    variance = eta**2 * now.posterior(then).variance
     return tabulate(
         schedule,
         timesteps,
@@ -75,16 +74,12 @@ def unipc(schedule: Schedule, timesteps: Floats, order: int = 2) -> Table:
     weights = np.zeros((steps, order + 1))
     weights[-1, 0] = 1
     for k in range(steps - 1):
-        used = min(
-            order, k + 1, steps - k
-        )  # The order rises as history allows, and falls for the last steps.
+        used = min(order, k + 1, steps - k)  # The order rises as history allows, and falls for the last steps.
         predictor = _integrate(sigmas[k::-1][:used], sigmas[k], sigmas[k + 1])
         weights[k, :used] += predictor
         if k + 2 < steps:
             corrector = _integrate(sigmas[k + 1 :: -1][: used + 1], sigmas[k], sigmas[k + 1])
-            weights[k + 1, : used + 1] += (
-                (corrector - np.append(0, predictor)) * sigmas[k + 2] / sigmas[k + 1]
-            )
+            weights[k + 1, : used + 1] += (corrector - np.append(0, predictor)) * sigmas[k + 2] / sigmas[k + 1]
     return _flow(schedule, timesteps, weights)
 
 
@@ -93,9 +88,7 @@ def langevin(schedule: Schedule, timesteps: Floats) -> Table:
     now = schedule.level(timesteps)
     # On a short descent the steps must be long enough for the noise to keep up with the falling level.
     fall = math.log(now.sigma[0] / now.sigma[-1]) / len(timesteps)
-    return _diffuse(
-        schedule, timesteps, *_langevin_step(now, now.following(), min(LANGEVIN_RATE + 4 * fall, 1))
-    )
+    return _diffuse(schedule, timesteps, *_langevin_step(now, now.following(), min(LANGEVIN_RATE + 4 * fall, 1)))
 
 
 def sde(schedule: Schedule, timesteps: Floats) -> Table:
@@ -115,9 +108,7 @@ def pc(schedule: Schedule, timesteps: Floats) -> Table:
     return _diffuse(schedule, timesteps, *np.where(then.sigma == now.sigma, corrector, predictor))
 
 
-def general_table(
-    schedule: Schedule, sampler: str, steps: int, eta: float = 0.0, start: float | None = None
-) -> Table:
+def general_table(schedule: Schedule, sampler: str, steps: int, eta: float = 0.0, start: float | None = None) -> Table:
     """The named sampler's table of exactly `steps` evaluations, from the top or from timestep `start`."""
     matched = grids.as_diffusers(schedule, steps) if start is None else None
     start = grids.top(schedule, steps) if start is None else min(start, grids.top(schedule, steps))
@@ -186,6 +177,4 @@ def _euler_maruyama_step(schedule: Schedule, now: Level, then: Level) -> tuple[F
 def _diffuse(schedule: Schedule, timesteps: Floats, keep: Floats, epsilon: Floats, noise: Floats) -> Table:
     """Take these steps, except that the last one returns x₀."""
     moves = np.arange(len(timesteps)) < len(timesteps) - 1
-    return tabulate(
-        schedule, timesteps, ~moves, keep=keep * moves, epsilon=epsilon * moves, noise=noise * moves
-    )
+    return tabulate(schedule, timesteps, ~moves, keep=keep * moves, epsilon=epsilon * moves, noise=noise * moves)

@@ -7,13 +7,13 @@ that is the variance-preserving state itself, and the variance-exploding one tim
 import math
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-Floats = NDArray[np.float64]
+Floats = NDArray[np.floating]
 Process = Literal["ddpm", "ncsn", "vp-sde", "ve-sde"]
 Prediction = Literal["epsilon", "v_prediction", "sample"]
 
@@ -34,9 +34,7 @@ class Schedule(BaseModel):
     sigma_min: float = 0.01
     sigma_max: float = 50.0
 
-    variance_type: Literal["fixed_small", "fixed_small_log", "fixed_large", "learned", "learned_range"] = (
-        "fixed_small"
-    )
+    variance_type: Literal["fixed_small", "fixed_small_log", "fixed_large", "learned", "learned_range"] = "fixed_small"
     clip_sample: bool = True
     clip_sample_range: float = 1.0
     timestep_spacing: Literal["leading", "trailing", "linspace"] = "leading"
@@ -112,6 +110,15 @@ class Schedule(BaseModel):
         return self
 
 
+class Posterior(NamedTuple):
+    """q(x_lower | x, x₀) = N(from_x0·x₀ + from_x·x, variance); `beta` is the forward step's variance."""
+
+    from_x0: Floats
+    from_x: Floats
+    variance: Floats
+    beta: Floats
+
+
 @dataclass(frozen=True)
 class Level:
     """Noise levels as the two scales of x = a x₀ + s ε. σ = 0 is the clean picture."""
@@ -129,3 +136,8 @@ class Level:
     def following(self, final: float = 0.0) -> "Level":
         """Where each step of a descent through these levels lands."""
         return Level(np.append(self.sigma[1:], final))
+
+    def posterior(self, lower: "Level") -> Posterior:
+        """Ho et al. 2020, eq. 7, between any two levels."""
+        beta, kept = 1 - (self.a / lower.a) ** 2, (lower.s / self.s) ** 2
+        return Posterior(lower.a * beta / self.s**2, self.a / lower.a * kept, beta * kept, beta)

@@ -42,20 +42,7 @@ def step(network: Denoiser, rows: Sequence[Row]) -> list[Row]:
     return _mix_fitted(rows, stepped)
 
 
-def finish(network: Denoiser, rows: Sequence[Row], batch: int) -> Tensor:
-    """Step rows of one recipe to their end, `batch` at a time, and return the images."""
-    images = []
-    for first in range(0, len(rows), batch):
-        group = rows[first : first + batch]
-        while not group[0].done:
-            group = step(network, group)
-        images += [row.x for row in group]
-    return torch.stack(images)
-
-
-def predict(
-    network: Denoiser, rows: Sequence[Row], x: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def predict(network: Denoiser, rows: Sequence[Row], x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """x₀, ε and the variance output (empty unless it is learned), with classifier-free guidance."""
     conditions = [(row.recipe.table.timesteps[row.step], row.label) for row in rows]
     guided = [i for i, row in enumerate(rows) if row.recipe.guidance != 1]
@@ -71,9 +58,7 @@ def predict(
     return x0.clamp_(-weights[Column.CLIP], weights[Column.CLIP]), epsilon, variance
 
 
-def _constrain(
-    rows: Sequence[Row], x: Tensor, x0: Tensor, epsilon: Tensor, weights: Tensor
-) -> tuple[Tensor, Tensor]:
+def _constrain(rows: Sequence[Row], x: Tensor, x0: Tensor, epsilon: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
     """Outside an edit's mask x₀ is known. Any sampler then keeps that part at the right noise level."""
     masked = [i for i, row in enumerate(rows) if row.recipe.repaint is not None]
     if not masked:
@@ -100,9 +85,7 @@ def _mix(rows: Sequence[Row], x: Tensor, x0: Tensor, epsilon: Tensor, weights: T
     return x
 
 
-def _add_noise(
-    rows: Sequence[Row], x: Tensor, variance: Tensor, weights: Tensor
-) -> tuple[Tensor, list[Tensor]]:
+def _add_noise(rows: Sequence[Row], x: Tensor, variance: Tensor, weights: Tensor) -> tuple[Tensor, list[Tensor]]:
     states = [row.generator for row in rows]
     noisy = [i for i, row in enumerate(rows) if row.recipe.table.columns[row.step, Column.NOISE]]
     if not noisy:

@@ -61,10 +61,9 @@ def tabulate(
 def resampled(schedule: Schedule, table: Table, visits: int) -> Table:
     """Evaluate each level `visits` times, stepping down and noising back up between (RePaint, Lugmayr 2022)."""
     now = schedule.level(table.timesteps)
-    kept = now.following().sigma / now.sigma
-    stay = tabulate(
-        schedule, table.timesteps, now.a, epsilon=now.s * kept, noise=now.s * np.sqrt(1 - kept**2)
-    )
+    # Harmony is won at high noise; at low noise, long steps down and up again would only smooth the picture.
+    kept = 1 - now.s * (1 - now.following().sigma / now.sigma)
+    stay = tabulate(schedule, table.timesteps, now.a, epsilon=now.s * kept, noise=now.s * np.sqrt(1 - kept**2))
     stay.columns[:, Column.CLIP] = table.columns[:, Column.CLIP]
     columns = np.repeat(stay.columns, visits, axis=0)
     columns[visits - 1 :: visits] = table.columns

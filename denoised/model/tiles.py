@@ -40,9 +40,7 @@ class Tiles:
     def in_lanes(self, lanes: int, x: Tensor, condition: Tensor) -> Tensor:
         smallest = min(self.programs)
         share = math.ceil(len(x) / smallest / lanes) * smallest
-        return torch.cat(
-            list(_lane_threads(lanes).map(self._in_turn, x.split(share), condition.split(share)))
-        )
+        return torch.cat(list(_lane_threads(lanes).map(self._in_turn, x.split(share), condition.split(share))))
 
     def _in_turn(self, x: Tensor, condition: Tensor) -> Tensor:
         outputs = []

@@ -49,7 +49,7 @@ def as_diffusers(schedule: Schedule, steps: int) -> Floats | None:
 def on_chain(schedule: Schedule, timesteps: Floats) -> Floats:
     """Round to the timesteps that the network was trained on, pushing apart any that would coincide."""
     if schedule.continuous:
-        return np.maximum(timesteps, np.linspace(min(1, timesteps[0]), 0, len(timesteps)))
+        return np.maximum(timesteps, np.linspace(1, 0, len(timesteps)))
     below = np.arange(len(timesteps))[::-1]  # How many steps must still fit under each.
     slack = np.clip(timesteps.round() - below, 0, schedule.last - below[0])
     return np.minimum.accumulate(slack) + below

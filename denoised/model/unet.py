@@ -127,7 +127,9 @@ class UNet(nn.Module):
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         """(N, C, H, W), (N, columns) -> (N, out_channels, H, W)."""
-        skips = [x := self.conv_in(2 * x - 1 if self.config.center_input_sample else x)]
+        x = self.conv_in(2 * x - 1 if self.config.center_input_sample else x)
+        # Asked for here, because the layout of a one-channel input is ambiguous.
+        skips = [x := x.contiguous(memory_format=torch.channels_last)]
         for level in self.down_blocks:
             x = level(x, condition, skips)
         if self.mid_block:

@@ -26,9 +26,7 @@ def read_unet(config: Architecture, path: Path) -> UNet:
     tensors = {
         name: torch.cat([stored[name.replace(_FUSED, part)] for part in _PARTS]).float()
         if _FUSED in name
-        else stored[name].to(
-            torch.float32, copy=True
-        )  # A copy, or rewriting the file would change the model.
+        else stored[name].to(torch.float32, copy=True)  # A copy, or rewriting the file would change the model.
         for name in unet.state_dict()
     }
     unet.load_state_dict(tensors, assign=True)
@@ -66,13 +64,9 @@ def _check_match(expected: dict[str, Tensor], stored: dict[str, Tensor], path: P
     faults = {
         "lacks": expected.keys() - stored.keys(),
         "has extra": stored.keys() - expected.keys(),
-        "has wrongly shaped": {
-            n for n in expected.keys() & stored.keys() if expected[n].shape != stored[n].shape
-        },
+        "has wrongly shaped": {n for n in expected.keys() & stored.keys() if expected[n].shape != stored[n].shape},
     }
     for fault, names in faults.items():
         if names:
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise UserError(
-                f"{path} does not fit its config.json: it {fault} {', '.join(sorted(names)[:3])}{more}"
-            )
+            raise UserError(f"{path} does not fit its config.json: it {fault} {', '.join(sorted(names)[:3])}{more}")

@@ -26,11 +26,7 @@ class Picture(NamedTuple):
     original_size: tuple[int, int]  # Upright (width, height).
 
     def scaled(self, low: float, high: float) -> "Picture":
-        return (
-            self._replace(colour=((self.colour - low) / (high - low)).clip(0, 1), deep=False)
-            if self.deep
-            else self
-        )
+        return self._replace(colour=((self.colour - low) / (high - low)).clip(0, 1), deep=False) if self.deep else self
 
     def flattened(self, channels: int) -> np.ndarray:
         """(H, W, channels); on white, unless the fourth channel keeps the transparency."""
@@ -68,9 +64,7 @@ def read(source: Source, name: str, size: tuple[int, int], *, box_filter: bool =
     with opened(source, name) as image:
         width, height = image.size
         _scale_colour_key(image)
-        image.draft(
-            None, (4 * max(size), 4 * max(size))
-        )  # JPEG can skip most of the work for a small result.
+        image.draft(None, (4 * max(size), 4 * max(size)))  # JPEG can skip most of the work for a small result.
         image.load()
         drafted = image.size
         ImageOps.exif_transpose(image, in_place=True)
@@ -96,9 +90,7 @@ def read(source: Source, name: str, size: tuple[int, int], *, box_filter: bool =
         transparent = layers.mode.endswith("A") and layers.getchannel("A").getextrema() != (255, 255)
         values = fit(layers) / 255
     colour, alpha = (
-        np.split(values, [-1], axis=2)
-        if layers.mode.endswith("A")
-        else (values, np.ones_like(values[..., :1]))
+        np.split(values, [-1], axis=2) if layers.mode.endswith("A") else (values, np.ones_like(values[..., :1]))
     )
     return Picture(colour, alpha, False, transparent, original_size)
 
@@ -114,15 +106,11 @@ def _scale_colour_key(image: Image.Image) -> None:
 
 def _in_srgb(image: Image.Image) -> Image.Image:
     """As L, LA, RGB or RGBA."""
-    mode = ("L" if Image.getmodebase(image.mode) == "L" else "RGB") + (
-        "A" if image.has_transparency_data else ""
-    )
+    mode = ("L" if Image.getmodebase(image.mode) == "L" else "RGB") + ("A" if image.has_transparency_data else "")
     if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
         try:
             return (
-                ImageCms.profileToProfile(
-                    image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode=mode
-                )
+                ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode=mode)
                 or image
             )
         except ImageCms.PyCMSError:

@@ -75,9 +75,7 @@ class Courier:
             if any(holding.alone for holding in self.held.values()):
                 return
             tasks = [holding.task for holding in self.held.values() if holding.model is model]
-            claims = self._shift.claim(
-                model.card, *appetites(tasks, model.engine.batch), busy=bool(self.held)
-            )
+            claims = self._shift.claim(model.card, *appetites(tasks, model.engine.batch), busy=bool(self.held))
             holdings = [holding for claim in claims if (holding := self._hold(model, claim))]
             if holdings and holdings[-1].alone:
                 log.warning("job %s runs alone: workers have died holding it", holdings[-1].claim.id)

@@ -48,9 +48,7 @@ class Engine:
         in_turn = sorted(groups.values(), key=lambda tasks: tasks[-1].last_served)
         shares: Counter[Task] = Counter()
         free = self.batch
-        for task in _interleave(
-            _interleave(repeat(task, task.images_left) for task in tasks) for tasks in in_turn
-        ):
+        for task in _interleave(_interleave(repeat(task, task.images_left) for task in tasks) for tasks in in_turn):
             free -= task.recipe.evaluations
             if free < 0 and shares:
                 break

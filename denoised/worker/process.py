@@ -13,9 +13,8 @@ import torch
 
 from denoised.jobs.scripts import Unreachable
 from denoised.jobs.shift import Shift
-from denoised.model import checkpoint
 from denoised.model.devices import is_out_of_memory
-from denoised.model.network import Network
+from denoised.model.network import load_network
 from denoised.model.repertoire import Repertoire
 from denoised.settings import ModelSpec, Settings
 from denoised.worker.courier import RETRY_SECONDS, Courier
@@ -29,11 +28,16 @@ HEARTBEAT_SECONDS = 1
 OUT_OF_MEMORY_TRIES = 20
 
 
-def load(spec: ModelSpec, device: torch.device, settings: Settings) -> ServedModel:
-    repertoire = Repertoire(checkpoint.load(spec.source), device)
-    network = Network(repertoire.checkpoint, device, settings.precision, settings.compile)
+def load(spec: ModelSpec, settings: Settings) -> ServedModel:
+    network = load_network(spec.source, settings)
+    repertoire = Repertoire(network.checkpoint, network.device)
     log.info(
-        "%s on %s: %s %s, batches of %d", spec.name, device, network.form, network.precision, network.batch
+        "%s on %s: %s %s, batches of %d",
+        spec.name,
+        network.device,
+        network.form,
+        network.precision,
+        network.batch,
     )
     return ServedModel(spec.name, repertoire, network, network.batch, network.precision)
 

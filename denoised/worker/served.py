@@ -18,9 +18,7 @@ from denoised.worker.task import Task
 
 
 class ServedModel:
-    def __init__(
-        self, name: str, repertoire: Repertoire, network: Denoiser, batch: int, precision: str
-    ) -> None:
+    def __init__(self, name: str, repertoire: Repertoire, network: Denoiser, batch: int, precision: str) -> None:
         self._repertoire, self._checkpoint, self._device = (
             repertoire,
             repertoire.checkpoint,
@@ -60,9 +58,7 @@ class ServedModel:
         if not np.isfinite(values).all():
             return None
         request = order.model_dump() | {"n": 1, "seed": order.seed_of(index)}
-        return self._encode(
-            values, {"request": request, "precision": self._precision, "device": self._device.type}
-        )
+        return self._encode(values, {"request": request, "precision": self._precision, "device": self._device.type})
 
     def preview(self, row: Row) -> bytes:
         return self._encode(np.nan_to_num(row.estimate.cpu().numpy()), None)
@@ -79,8 +75,7 @@ class ServedModel:
             source = self._planes(claim.scratch["source"]) / (2**self.card.bit_depth - 1) * 2 - 1
         if order.repaint:
             repaint = self._planes(claim.scratch["mask"]) > 0
-        guidance = 1.0 if order.guidance is None else order.guidance
-        return Recipe(table, guidance, self._checkpoint.null_label or 0, source, repaint)
+        return Recipe(table, order.guidance_scale, self._checkpoint.null_label or 0, source, repaint)
 
     def _planes(self, file: bytes) -> Tensor:
         return torch.from_numpy(png.decode(file).astype(np.float32)).permute(2, 0, 1).to(self._device)
@@ -94,9 +89,7 @@ def card_of(name: str, repertoire: Repertoire) -> Card:
     }
     sampler, fitted = BEST_GENERAL_SAMPLER, None
     if calibration and (counts := repertoire.fitted_steps):
-        steps["fitted"] = StepRange(
-            min=min(counts), default=calibration.default_steps or max(counts), max=max(counts)
-        )
+        steps["fitted"] = StepRange(min=min(counts), default=calibration.default_steps or max(counts), max=max(counts))
         fitted = Fitted(steps=counts, guidance=calibration.guidance)
         sampler = "fitted" if calibration.default_steps else sampler
     channels, height, width = checkpoint.shape

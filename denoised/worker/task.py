@@ -30,9 +30,7 @@ class Task:
             for index, row in zip(fresh, self.begin(fresh), strict=True):
                 self.rows[index] = row
                 self.unstarted.popleft()
-                self.work_left -= (
-                    row.step * self.recipe.evaluations
-                )  # A resumed row is part of the way there.
+                self.work_left -= row.step * self.recipe.evaluations  # A resumed row is part of the way there.
         return list(self.rows.items())[:count]
 
     def put(self, index: int, row: Row) -> None:

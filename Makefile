@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
+
+.PHONY: run install test lint check-install benchmark-tools
+
+run: install  # Flags go in ARGS, as in: make run ARGS="--port 8001"
+	@exec $(BIN)/denoised serve $(ARGS)
+
+install: .venv/.runtime
+	@scripts/provide redis-server redis-server
+
+test: install .venv/.dev
+	@scripts/provide docker-compose docker-compose
+	@for program in chromium nginx g++ openssl curl; do scripts/provide $$program || exit; done
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+check-install: install .venv/.dev
+	$(BIN)/pytest tests/check_install.py
+
+benchmark-tools: install .venv/.dev
+	$(INSTALL) --group benchmarks
+
+.venv/.runtime: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	@echo "Installing into .venv; torch is large, so the first time takes a few minutes."
+	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@$(BIN)/pip install --quiet 'pip>=25.1'
+	@$(INSTALL) --editable .
+	@touch $@
+
+.venv/.dev: .venv/.runtime
+	$(INSTALL) --editable '.[evaluate]' --group dev
+	@touch $@

@@ -1,0 +1,90 @@
+"""With a trivial network: how fast a worker delivers, how fast polls are, and whether memory stays flat."""
+
+import argparse
+import os
+import statistics
+import sys
+import tempfile
+import time
+from contextlib import contextmanager
+
+import psutil
+import redis.asyncio
+from fastapi import FastAPI
+
+from benchmarks import load
+from denoised.settings import DEFAULT_MODEL
+from tests.deployment import Client, Deployment, eventually, free_port, freeze, thaw
+
+
+def bare_app():
+    app, store = FastAPI(), redis.asyncio.from_url(os.environ["DENOISED_REDIS_URL"])
+
+    @app.get("/jobs/{name}")
+    async def read(name: str):
+        return {"value": await store.get(name)}
+
+    return app
+
+
+@contextmanager
+def trivial_service(**settings):
+    with tempfile.TemporaryDirectory() as folder, Deployment(folder, **settings) as deployment:
+        store = deployment.start_redis()
+        worker = deployment.start_worker(DEFAULT_MODEL, rig=["--trivial", "--batch", 64])
+        yield deployment, store, deployment.start_api(), worker
+
+
+def count(deployment, name):
+    return float(deployment.redis.hget("denoised:counters", name) or 0)
+
+
+def queue_up(api, jobs, **fields):
+    queued = 0
+    while queued < jobs:
+        queued += sum(map(len, load.drive(api.port, [load.post("application/json", **fields)] * 8, 0.1)[0]))
+    return queued
+
+
+def delivery():
+    with trivial_service(max_stored_bytes=2**32) as (deployment, _, api, worker):
+        for jobs, n in ((200, 64), (3000, 1)):
+            freeze(worker)
+            goal = count(deployment, "jobs:finished") + (queued := queue_up(api, jobs, n=n))
+            began = time.perf_counter()
+            thaw(worker)
+            eventually(lambda: count(deployment, "jobs:finished") >= goal, 120)  # noqa: B023
+            print(f"jobs of {n:2}: {queued * n / (time.perf_counter() - began):6.0f} images/s")
+
+
+def polling():
+    with trivial_service() as (deployment, _, api, worker):
+        worker.terminate()
+        port = free_port()
+        bare = ["uvicorn", "--factory", "benchmarks.plumbing:bare_app", "--port", port, "--no-access-log"]
+        deployment.spawn([sys.executable, "-m", *bare])
+        eventually(lambda: Client(f"http://127.0.0.1:{port}").get("/jobs/a").is_success)
+        for queued in (0, 10_000):
+            queue_up(api, queued)
+            poll, read = load.get(f"/v1/jobs/{api.client.submit()['id']}"), load.get("/jobs/a")
+            pairs = [(load.rate(api.port, [poll] * 8, 1), load.rate(port, [read] * 8, 1)) for _ in range(4)]
+            ours, share = statistics.median(a for a, _ in pairs), statistics.median(a / b for a, b in pairs)
+            print(f"{queued:6} queued: {ours:5.0f} polls/s, {share:.0%} of a bare route's")
+
+
+def memory():
+    with trivial_service(result_ttl_seconds=2) as (deployment, *processes):
+        for goal in range(4000, 20_001, 4000):
+            while count(deployment, "jobs:finished") < goal:
+                load.drive(processes[1].port, [load.post()] * 16, 0.5)
+            sizes = [psutil.Process(process.pid).memory_info().rss / 1e6 for process in processes]
+            print("{:6} jobs: Redis {:.0f} MB, API {:.0f} MB, worker {:.0f} MB".format(goal, *sizes))
+
+
+if __name__ == "__main__":
+    parts = {"delivery": delivery, "polling": polling, "memory": memory}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=parts)
+    only = parser.parse_args().only
+    for part in [parts[only]] if only else parts.values():
+        part()

@@ -1,0 +1,61 @@
+"""Training images a second, beside a plain diffusers loop on the same architecture and batch."""
+
+import argparse
+import copy
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from diffusers import DDPMScheduler, UNet2DModel
+
+from benchmarks.timing import median_seconds
+from denoised.data import dataset as datasets
+from denoised.model import devices
+from denoised.training.learner import Learner
+from denoised.training.plan import Wishes, make_plan
+
+
+def diffusers_step(plan, dataset, device):
+    """The loop of diffusers' training example, with its EMA and gradient clipping."""
+    unet = UNet2DModel(**plan.architecture.model_dump()).to(device)
+    average, scheduler = copy.deepcopy(unet), DDPMScheduler(beta_schedule=plan.schedule.beta_schedule)
+    optimiser = torch.optim.AdamW(unet.parameters(), 1e-4)
+
+    def step():
+        indices = torch.randint(len(dataset), (plan.batch,)).numpy()
+        images, labels = (torch.from_numpy(a).to(device) for a in (dataset.images(indices), dataset.labels[indices]))
+        noise, timesteps = torch.randn_like(images), torch.randint(1000, (plan.batch,), device=device)
+        output = unet(scheduler.add_noise(images, noise, timesteps), timesteps, labels if dataset.classes else None)
+        loss = F.mse_loss(output.sample, noise)
+        optimiser.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(unet.parameters(), 1.0)
+        optimiser.step()
+        with torch.no_grad():
+            for kept, weight in zip(average.parameters(), unet.parameters(), strict=True):
+                kept.lerp_(weight, 0.001)
+        loss.item()
+
+    return step
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    device = devices.visible("auto")[0]
+    devices.prepare(device)
+    with datasets.opened(parser.parse_args().data) as source:
+        dataset = datasets.prepare(source, datasets.natural_size(source, 64), source.channels)
+    plan = make_plan(Wishes(seed=0), dataset, device, None)
+    steps = {
+        "diffusers": diffusers_step(plan, dataset, device),
+        "denoised, uncompiled": Learner(plan, dataset, device, None).step,
+        "denoised": Learner(plan, dataset, device, None, compiled=device.type == "cpu").step,
+    }
+    seconds = median_seconds(steps, rounds=8)
+    for name, taken in seconds.items():
+        print(f"{name:22}{plan.batch / taken:7.0f} images/s  {seconds['diffusers'] / taken:.2f}×")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""One U-Net evaluation beside diffusers', on a GPU if there is one. It needs no download, Redis or install."""
+
+import argparse
+import copy
+import tempfile
+from functools import partial
+
+import torch
+from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+
+from benchmarks.timing import median_seconds
+from denoised.model import checkpoint, devices
+from denoised.model.network import Network
+
+GFLOP = 12.1
+DEFAULT_ARCHITECTURE = {
+    "sample_size": 32,
+    "block_out_channels": (128, 256, 256, 256),
+    "down_block_types": ("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
+    "up_block_types": ("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+    "attention_head_dim": None,
+    "downsample_padding": 0,
+}
+
+
+def tuned_diffusers(unet, dtype, compiled):
+    """(x, timestep) -> ε in reduced precision and channels-last; compiled with frozen weights."""
+    unet = copy.deepcopy(unet).to(dtype, memory_format=torch.channels_last)
+    if compiled:
+        unet = torch.compile(unet, dynamic=False, options={"freezing": True})
+    return lambda x, t: unet(x.to(dtype, memory_format=torch.channels_last), t).sample.float()
+
+
+def finished(run, *arguments):
+    return run(*arguments).cpu()
+
+
+@torch.no_grad()
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", help="in place of the default architecture with random weights")
+    parser.add_argument("--precision", default="auto", help="fp32 stands for a CPU without bf16")
+    options, device = parser.parse_args(), devices.visible("auto")[0]
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        DDPMPipeline(UNet2DModel(**DEFAULT_ARCHITECTURE), DDPMScheduler()).save_pretrained(folder)
+        model = checkpoint.load(options.model or folder)
+        stock = DDPMPipeline.from_pretrained(model.folder).unet.to(device)
+    ours = Network(model, device, options.precision)
+    on_gpu = device.type == "cuda"
+    theirs = {"diffusers fp32": lambda x, t: stock(x, t).sample}
+    if ours.precision != "fp32":
+        half = "fp16" if on_gpu else "bf16"
+        theirs[f"diffusers {half}"] = tuned_diffusers(stock, devices.DTYPES[half], compiled=False)
+        theirs[f"diffusers {half} compiled"] = tuned_diffusers(stock, devices.DTYPES[half], compiled=True)
+    matrix = torch.randn(8192 if on_gpu else 2048, 8192 if on_gpu else 2048).to(device, devices.DTYPES[ours.precision])
+
+    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: denoised is {ours.form} {ours.precision}")
+    for batch in (1, 32, 128, 512) if on_gpu else (1, 8):
+        x, timestep = torch.randn(batch, *model.shape, device=device), torch.tensor(500, device=device)
+        rivals = {name: partial(finished, run, x, timestep) for name, run in theirs.items()}
+        rivals["denoised"] = partial(finished, ours, x, [(500, 0)] * batch)
+        seconds = median_seconds(rivals | {"product": lambda: (matrix @ matrix)[0].cpu()})
+        peak = 2 * len(matrix) ** 3 / seconds.pop("product") / 1e9
+        for name, taken in seconds.items():
+            print(
+                f"batch {batch:<4}{name:26}{1000 * taken / batch:8.2f} ms an image"
+                f"{taken / seconds['denoised']:7.2f}× ours {GFLOP * batch / taken / peak:5.0%} of {peak:.0f} GFLOP/s"
+            )
+
+
+if __name__ == "__main__":
+    main()

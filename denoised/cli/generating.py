@@ -1,0 +1,47 @@
+"""`denoised generate`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+_REQUEST = "Request (see GET /v1/models)"
+Text = Annotated[str | None, typer.Option(rich_help_panel=_REQUEST)]
+Count = Annotated[int | None, typer.Option(rich_help_panel=_REQUEST)]
+Number = Annotated[float | None, typer.Option(rich_help_panel=_REQUEST)]
+Upload = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, rich_help_panel=_REQUEST)]
+
+
+def generate(
+    out: Annotated[Path, typer.Option(help="Gets <seed>.png files. Run again, only what is missing is drawn.")],
+    n: Annotated[int, typer.Option("-n", "--n", min=1, max=10**8, help="How many pictures.")] = 1,
+    seed: Annotated[
+        int | None,
+        typer.Option(help="The first of N seeds. Independent sets need seeds at least N apart.", show_default="random"),
+    ] = None,
+    balanced: Annotated[bool, typer.Option("--balanced", help="Equally many of each class, a folder each.")] = False,
+    url: Annotated[str, typer.Option(envvar="DENOISED_URL")] = "http://127.0.0.1:8000",
+    key: Annotated[str | None, typer.Option(envvar="DENOISED_API_KEY")] = None,
+    model: Text = None,
+    fingerprint: Text = None,
+    sampler: Text = None,
+    steps: Count = None,
+    eta: Number = None,
+    label: Text = None,
+    guidance: Number = None,
+    image: Upload = None,
+    mask: Upload = None,
+    strength: Number = None,
+    repaint: Text = None,
+    resample: Count = None,
+) -> None:
+    """Fill a folder with pictures from a running service."""
+    flags = dict(locals())
+    from denoised.client.bulk import Bulk
+    from denoised.client.connection import Connection
+    from denoised.jobs.request import EditRequest
+
+    fields = {name: flags[name] for name in EditRequest.model_fields if flags[name] is not None}
+    uploads = {name: path.read_bytes() for name, path in (("image", image), ("mask", mask)) if path}
+    drawn = Bulk(Connection(url, key), uploads).fill(out, n, fields, balanced)
+    print(f"{out} holds the {n:,} pictures; {drawn:,} are new")

@@ -1,0 +1,41 @@
+"""Results as people read them in a terminal."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+
+if TYPE_CHECKING:
+    from denoised.evaluation.run import Evaluation
+    from denoised.model.calibration import Calibration
+
+
+def print_calibration(calibration: "Calibration", path: Path) -> None:
+    table = Table("steps", "sampler", "fidelity, dB", "worst of 32", "detail", title="On seeds that were not fitted")
+    for steps, fit in calibration.fits.items():
+        for name, quality in (("fitted", fit.quality), ("unipc", fit.general)):
+            table.add_row(str(steps), name, f"{quality.fidelity:.1f}", f"{quality.worst:.1f}", f"{quality.detail:.2f}")
+        table.add_section()
+    Console().print(table)
+    if calibration.default_steps:
+        print(f"The default becomes fitted in {calibration.default_steps} steps.")
+    else:
+        print("No step count is good enough to be the default; those that beat unipc are used when asked for.")
+    print(f"Saved to {path}. Workers read it when they start.")
+
+
+def print_evaluation(evaluation: "Evaluation") -> None:
+    if likelihood := evaluation.likelihood:
+        given = ", given their classes" if likelihood.given_class else ""
+        print(f"Bits per dimension ({likelihood.method}, {likelihood.images} pictures{given})")
+        for name, (value, error) in (likelihood.terms | {"total": likelihood.bits_per_dimension}).items():
+            print(f"  {name:<16}{value:9.4f} ± {error:.4f}")
+    if quality := evaluation.quality:
+        print(
+            f"Distance of {quality.samples} samples ({quality.sampler}, {quality.steps} steps, guidance"
+            f" {quality.guidance:g}) from {quality.real_pictures} real pictures; not Inception FID"
+        )
+        print("  DINOv2 KID      {:9.3f} ± {:.3f}".format(*quality.dinov2_kid))
+        print(f"  DINOv2 Fréchet  {quality.dinov2_frechet:9.1f}")
+        print(f"{quality.sheet}: each row is a sample, then its nearest training pictures.")

@@ -1,0 +1,125 @@
+"""A folder of pictures, whose sub-folders are classes."""
+
+import logging
+import os
+import unicodedata
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from denoised.data.source import Size, Source
+from denoised.errors import UserError
+from denoised.pictures import reading
+
+log = logging.getLogger(__name__)
+
+SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation", "eval")}
+_CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
+_SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in reading.FORMATS}
+_SUFFIXES |= {".heic", ".heif"}  # Not readable, so they are named rather than passed over.
+
+
+class _Header(NamedTuple):
+    size: Size
+    grey: bool
+    extremes: tuple[float, float] | None
+
+
+def read_folder(folder: Path, split: str, classes: bool) -> Source:
+    folder = _choose_split(folder, split)
+    files = _files(folder)
+    paths = [path for path in files if path.suffix.lower() in _SUFFIXES]
+    if not paths:
+        raise UserError(f"{folder} holds no pictures ({', '.join(reading.FORMATS)}), arrays or IDX files")
+    if others := sorted(set(files) - set(paths)):
+        log.info("passing over %d files that are not pictures, such as %r", len(others), others[0].name)
+    labels = _labels(folder, paths) if classes else None
+    with ThreadPoolExecutor() as pool:
+        headers = list(pool.map(_header, paths))
+
+    value_range = _value_range(paths, headers)
+
+    def read(index: int, size: Size, channels: int) -> np.ndarray:
+        picture = reading.read(paths[index], str(paths[index]), size)
+        return (picture if value_range else picture.scaled(0, 65535)).flattened(channels)
+
+    channels = 1 if all(header.grey for header in headers) else 3
+    sizes = [header.size for header in headers]
+    return Source(str(folder), sizes, len(paths), channels, labels, value_range, read)
+
+
+def _is_clutter(name: str) -> bool:
+    return name.startswith(".") or name.lower() in _CLUTTER
+
+
+def _choose_split(folder: Path, split: str) -> Path:
+    inner = {path.name.lower(): path for path in folder.iterdir() if path.is_dir() and not _is_clutter(path.name)}
+    named = [name for name in (*SPLITS[split], *SPLITS["train"], *SPLITS["test"]) if name in inner]
+    # Among other classes, one called "train" is a vehicle, but a lone one or a pair is a split.
+    if not named or (len(set(named)) == 1 and len(inner) > 1 and named[0] == "train"):
+        if named:
+            log.info("taking %s for a class, as there is no test/ beside it", inner["train"])
+        return folder
+    if named[0] not in (*SPLITS[split], *SPLITS["train"]):
+        raise UserError(f"{inner[named[0]]} looks like a split, not a class, but there is no train/; give one folder")
+    log.info("using %s alone: %s are splits, not classes", inner[named[0]], ", ".join(sorted(set(named))))
+    return inner[named[0]]
+
+
+def _files(folder: Path) -> list[Path]:
+    files, visited = [], set()
+    for parent, folders, names in os.walk(folder, followlinks=True):
+        visited.add(Path(parent).resolve())
+        folders[:] = [n for n in folders if not _is_clutter(n) and Path(parent, n).resolve() not in visited]
+        files += [Path(parent, name) for name in names if not _is_clutter(name)]
+    return sorted(files, key=lambda path: _composed(path.as_posix()))
+
+
+def _labels(folder: Path, paths: list[Path]) -> list[str] | None:
+    places = [path.relative_to(folder).parts[:-1] for path in paths]
+    while all(places) and len({place[0] for place in places}) == 1:  # The one folder that an archive unpacks to.
+        places = [place[1:] for place in places]
+    if not any(places):
+        return None
+    if not all(places):
+        raise UserError(
+            f"{paths[places.index(())]} is in no class folder, while other pictures are;"
+            " move it into one, or give --no-classes"
+        )
+    return [_composed(place[0]) for place in places]
+
+
+def _composed(name: str) -> str:
+    """One spelling of accents, whichever system wrote the name."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="replace"))
+
+
+def _header(path: Path) -> _Header:
+    with reading.opened(path, str(path)) as image:
+        if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
+            raise UserError(f"{path} is a stack of pictures; save them one to a file, or as an .npy array")
+        bits = np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 8)) if image.format == "TIFF" else 8
+        if bits > 8 and not reading.is_deep(image):
+            raise UserError(f"{path} is {bits}-bit colour, which would lose its depth; give an .npy array")
+        turned = image.format != "PNG" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
+        size = (image.height, image.width) if turned else image.size
+        values = np.asarray(image) if reading.is_deep(image) else None
+        extremes = None if values is None else (float(values.min()), float(values.max()))
+        return _Header(size, Image.getmodebase(image.mode) == "L", extremes)
+
+
+def _value_range(paths: list[Path], headers: list[_Header]) -> tuple[float, float] | None:
+    """One range for a set that is deep throughout. Among 8-bit pictures, a deep one must span 16 bits."""
+    extremes = [header.extremes for header in headers if header.extremes]
+    if len(extremes) < len(paths):
+        for path, header in zip(paths, headers, strict=True):
+            if header.extremes and not (header.extremes[0] >= 0 and 2**14 <= header.extremes[1] < 2**16):
+                raise UserError(
+                    f"{path} has values up to {header.extremes[1]:g} among 8-bit pictures, so its scale is"
+                    " unknown; convert one kind to the other"
+                )
+        return None
+    return min(low for low, _ in extremes), max(high for _, high in extremes)

@@ -1,0 +1,65 @@
+"""The terms of the variational bound (Ho et al. 2020, eq. 5), in nats for each value of each image."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from denoised.model.schedule import Floats, Level, Schedule
+
+
+def per_image(numbers: Floats, like: Tensor) -> Tensor:
+    """(N,) or (N, k) on the host -> (N, 1, 1, 1) or (k, N, 1, 1, 1) beside `like`."""
+    return like.new_tensor(numbers.T)[..., None, None, None]
+
+
+def diffuse(level: Level, x0: Tensor, noise: Tensor) -> Tensor:
+    """The forward process in closed form."""
+    return per_image(level.a, x0) * x0 + per_image(level.s, x0) * noise
+
+
+def read_out(schedule: Schedule, level: Level, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
+    """x₀ and ε from the network's output."""
+    weights, output = per_image(schedule.readout(level), x), output[:, : x.shape[1]]
+    return weights[0] * x + weights[1] * output, weights[2] * x + weights[3] * output
+
+
+def prior_term(schedule: Schedule, x0: Tensor) -> Tensor:
+    """KL(q(x_T | x₀) ‖ N(0, I))."""
+    top = schedule.level(schedule.last)
+    return (float(top.a) ** 2 * (x0**2 - 1) - 2 * math.log(top.s)) / 2
+
+
+def step_term(schedule: Schedule, timesteps: Floats, x0: Tensor, estimate: Tensor, learned: Tensor) -> Tensor:
+    """KL(q(x_{t−1} | x_t, x₀) ‖ p(x_{t−1} | x_t)), for whole timesteps from 1 up."""
+    posterior = schedule.level(timesteps).posterior(schedule.level(timesteps - 1))
+    log_variance = _log_variance(schedule, timesteps, learned, x0)
+    log_ratio = per_image(np.log(posterior.variance), x0) - log_variance
+    miss = per_image(posterior.from_x0, x0) * (x0 - estimate)
+    return (torch.expm1(log_ratio) - log_ratio + miss**2 * torch.exp(-log_variance)) / 2
+
+
+def reconstruction_term(schedule: Schedule, x0: Tensor, estimate: Tensor, learned: Tensor, levels: int) -> Tensor:
+    """−log p(x₀ | x₁), with the Gaussian's mass gathered into `levels` bins (eq. 13)."""
+    scale = torch.exp(_log_variance(schedule, np.zeros(len(x0)), learned, x0) / 2).double()
+    half_bin = 1 / (levels - 1)
+    upper = torch.where(x0 > 1 - half_bin, math.inf, (x0 - estimate + half_bin) / scale)
+    lower = torch.where(x0 < half_bin - 1, -math.inf, (x0 - estimate - half_bin) / scale)
+    # Mirrored into the lower tail, where a logarithm keeps its digits however far the miss.
+    lower, upper = torch.where(lower > 0, -upper, lower), torch.where(lower > 0, -lower, upper)
+    log_upper, log_lower = torch.special.log_ndtr(upper), torch.special.log_ndtr(lower)
+    return -(log_upper + torch.log(-torch.expm1(log_lower - log_upper))).float()
+
+
+def _log_variance(schedule: Schedule, timesteps: Floats, learned: Tensor, like: Tensor) -> Tensor:
+    """Of the reverse step. At t = 0 the posterior has no variance, so that of t = 1 stands in."""
+    above = np.maximum(timesteps, 1)
+    posterior = schedule.level(above).posterior(schedule.level(above - 1))
+    small = per_image(np.log(posterior.variance), like)
+    large = per_image(np.log(np.where(timesteps > 0, posterior.beta, posterior.variance)), like)
+    if schedule.variance_type == "learned":
+        return learned.clamp_min(1e-20).log()
+    if schedule.variance_type == "learned_range":
+        return small + (learned + 1) / 2 * (large - small)
+    return large if schedule.variance_type == "fixed_large" else small

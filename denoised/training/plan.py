@@ -1,0 +1,138 @@
+"""Every choice of a training run: given by the user, or made from the data and the device."""
+
+import math
+import secrets
+from typing import Any, Literal
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+
+from denoised.data.dataset import Dataset
+from denoised.errors import UserError
+from denoised.model.architecture import Architecture
+from denoised.model.checkpoint import Checkpoint, Notes
+from denoised.model.devices import native_precision
+from denoised.model.schedule import Process, Schedule
+from denoised.model.timesteps import HIGHEST_SIGMA
+
+GUIDANCE = 2.0
+LADDER_LEVELS = 200
+_BETAS = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
+_PREDICTIONS = {"epsilon": "epsilon", "v": "v_prediction"}
+
+
+class Wishes(BaseModel):
+    """The command's flags; None leaves the choice open."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    process: Process | None = None
+    schedule: Literal["linear", "cosine"] | None = None
+    prediction: Literal["epsilon", "v"] | None = None
+    size: int | None = Field(None, ge=8, le=1024, multiple_of=4)
+    channels: Literal[1, 3, 4] | None = None
+    width: int | None = Field(None, ge=8, multiple_of=8)
+    batch: PositiveInt | None = None
+    learning_rate: PositiveFloat | None = None
+    precision: Literal["fp32", "bf16"] | None = None
+    seed: int | None = Field(None, ge=0, lt=2**32)
+    flip: bool | None = None
+    classes: bool | None = None
+    init: str | None = None
+
+
+class Plan(BaseModel):
+    format: Literal[1] = 1
+    wishes: Wishes  # With every choice settled.
+    data_digest: str
+    architecture: Architecture
+    schedule: Schedule
+    notes: Notes
+    batch: int
+    learning_rate: float
+    seed: int
+
+    def check_against(self, wishes: Wishes) -> None:
+        for name, wanted in wishes.model_dump(exclude_none=True).items():
+            if wanted != (planned := getattr(self.wishes, name)):
+                raise UserError(
+                    f"this run began with --{name.replace('_', '-')} {planned}, not {wanted};"
+                    " leave the flag out to resume it, or choose another --out"
+                )
+
+
+def make_plan(wishes: Wishes, dataset: Dataset, device: torch.device, base: Checkpoint | None) -> Plan:
+    _, height, width, channels = dataset.pixels.shape
+    on_gpu = device.type == "cuda"
+    choices: dict[str, Any] = {
+        "size": width if width == height else None,
+        "channels": channels,
+        "batch": max(4, min(128 if on_gpu else 32, 2 ** (19 if on_gpu else 16) // (width * height))),
+        "precision": "bf16" if native_precision(device) == "bf16" else "fp32",
+        "seed": secrets.randbelow(2**32),
+        "flip": False,
+        "classes": bool(dataset.classes),
+    }
+    if base is None:
+        process, unet_width = wishes.process or "ddpm", wishes.width or (128 if on_gpu else 32)
+        choices |= {
+            "process": process,
+            "prediction": "v",
+            "width": unet_width,
+            "learning_rate": 0.064 / max(unet_width, 32),
+        }
+        choices["schedule"] = {"ddpm": "cosine", "vp-sde": "linear"}.get(process)
+    else:
+        if fixed := wishes.model_dump(include={"process", "schedule", "prediction", "width"}, exclude_none=True):
+            raise UserError(f"--{next(iter(fixed))} cannot be given with --init, which keeps the model's own")
+        choices["learning_rate"] = 1e-4
+    settled = Wishes(**choices | wishes.model_dump(exclude_none=True))
+
+    shape = {"sample_size": width if width == height else (height, width)}
+    shape["num_class_embeds"] = len(dataset.classes) + 1 if dataset.classes else None
+    layout = base.unet.config.model_dump() if base else _layout(settled, min(width, height), math.gcd(width, height))
+    return Plan(
+        wishes=settled,
+        data_digest=dataset.digest,
+        architecture=Architecture.model_validate(layout | shape),
+        schedule=base.schedule if base else _schedule(settled, height * width * channels),
+        notes=Notes(
+            classes=dataset.classes or None,
+            guidance=GUIDANCE if dataset.classes else 1,
+            bit_depth=16 if dataset.value_range and channels == 1 else 8,
+            value_range=dataset.value_range,
+        ),
+        **settled.model_dump(include={"batch", "learning_rate", "seed"}),
+    )
+
+
+def _layout(wishes: Wishes, side: int, common_divisor: int) -> dict[str, Any]:
+    """Halve the picture until it is about 8 pixels across; attention is in the middle alone."""
+    levels = 1
+    while side // 2**levels >= (7 if levels > 1 else 4) and common_divisor % 2**levels == 0:
+        levels += 1
+    assert wishes.width
+    return {
+        "in_channels": wishes.channels,
+        "out_channels": wishes.channels,
+        "block_out_channels": [wishes.width * factor for factor in (1, 2, 2, 4, 4, 4, 4, 4)[:levels]],
+        "down_block_types": ["DownBlock2D"] * levels,
+        "up_block_types": ["UpBlock2D"] * levels,
+        "layers_per_block": 1 if wishes.width < 64 else 2,
+        "attention_head_dim": None,
+        "norm_num_groups": math.gcd(wishes.width // 4, 32),
+    }
+
+
+def _schedule(wishes: Wishes, dimensions: int) -> Schedule:
+    settings: dict[str, Any] = {
+        "process": wishes.process,
+        "prediction_type": _PREDICTIONS[wishes.prediction or "v"],
+    }
+    if wishes.process in ("ddpm", "vp-sde"):
+        return Schedule(**settings, beta_schedule=_BETAS[wishes.schedule or "linear"])
+    if wishes.schedule:
+        raise UserError(f"--schedule does not apply to {wishes.process}, whose noise levels are geometric")
+    # The top level spans the distance between any two pictures (Song & Ermon 2020, technique 1).
+    settings["sigma_max"] = min(round(2 * math.sqrt(dimensions)), HIGHEST_SIGMA)
+    return Schedule(**settings, num_train_timesteps=LADDER_LEVELS if wishes.process == "ncsn" else 1000)

@@ -1,0 +1,164 @@
+"""A training run from start, or from where it stopped, to its end."""
+
+import logging
+import math
+import os
+import shutil
+import signal
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from pydantic import ValidationError
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from torch import distributed
+
+from denoised.data import dataset as datasets
+from denoised.data.dataset import Dataset
+from denoised.errors import UserError, describe
+from denoised.files import locked
+from denoised.model import checkpoint, devices
+from denoised.settings import Settings
+from denoised.training.learner import Learner
+from denoised.training.plan import Plan, Wishes, make_plan
+from denoised.training.run_folder import RunFolder
+
+log = logging.getLogger(__name__)
+
+DEFAULT_STEPS = 20_000
+SAVE_SECONDS = 120
+
+
+def train(data: Path, out: Path, wishes: Wishes, steps: int | None, minutes: float | None, settings: Settings) -> bool:
+    """Returns whether the run reached its end, which is whichever of `steps` and `minutes` comes first."""
+    began, folder = time.monotonic(), RunFolder(out)
+    with _process_group(settings) as device, ExitStack() as resources:
+        if _leads():
+            folder.read_plan()  # Refuse a foreign folder before putting even a lock in it.
+            resources.enter_context(locked(out, "another `denoised train` is writing to it"))
+        learner = _prepare(data, folder, wishes, device, settings.compile)
+        earlier = folder.restore(learner) if folder.has_state else 0.0
+        if learner.losses:
+            log.info("resuming at step %d", len(learner.losses))
+        last_step = steps or (math.inf if minutes else DEFAULT_STEPS)
+        finished = _loop(learner, folder, began - earlier, last_step, 60 * minutes if minutes else math.inf)
+    if finished:
+        log.info("trained for %d steps; serve it with: denoised serve --model %s", len(learner.losses), out)
+    else:
+        log.info("saved at step %d; the same command resumes", len(learner.losses))
+    return finished
+
+
+def _leads() -> bool:
+    return not distributed.is_initialized() or distributed.get_rank() == 0
+
+
+@contextmanager
+def _process_group(settings: Settings) -> Iterator[torch.device]:
+    """Under torchrun, join the other processes and take this one's GPU."""
+    visible = devices.visible(settings.device)
+    device = visible[int(os.environ.get("LOCAL_RANK", 0)) % len(visible)]
+    devices.prepare(device)
+    if "RANK" not in os.environ:
+        yield device
+        return
+    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    logging.getLogger("denoised").setLevel(logging.INFO if _leads() else logging.WARNING)
+    yield device
+    distributed.destroy_process_group()
+
+
+def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device, may_compile: bool) -> Learner:
+    plan = folder.read_plan()
+    if plan:
+        plan.check_against(wishes)
+        wishes = plan.wishes
+    base = checkpoint.load(wishes.init) if wishes.init and not folder.has_state else None
+    dataset = _read_data(data, wishes, plan.architecture.image_shape if plan else base.shape if base else None, device)
+    try:
+        plan = _as_the_leader_has_it(plan or make_plan(wishes, dataset, device, base))
+    except ValidationError as error:
+        raise UserError(f"the model cannot take this size: {describe(error)}") from error
+    if dataset.digest != plan.data_digest:
+        raise UserError(
+            f"{data} is not the data that this run began with; choose another --out, with --init {folder.path}"
+        )
+    if distributed.is_initialized() and plan.batch % distributed.get_world_size():
+        raise UserError(f"--batch {plan.batch} must be a multiple of the {distributed.get_world_size()} processes")
+    if _leads():
+        folder.write_plan(plan)
+    compiled = may_compile and device.type == "cpu" and bool(shutil.which(os.environ.get("CXX", "g++")))
+    learner = Learner(plan, dataset, device, base, compiled and min(plan.architecture.block_out_channels) >= 32)
+    _announce(learner)
+    return learner
+
+
+def _read_data(data: Path, wishes: Wishes, shape: tuple[int, int, int] | None, device: torch.device) -> Dataset:
+    """`shape` is that of the model being resumed or fine-tuned."""
+    if shape and wishes.channels not in (None, shape[0]):
+        raise UserError(f"--channels {wishes.channels} cannot be given with --init, whose model has {shape[0]}")
+    with datasets.opened(data, classes=wishes.classes is not False) as source:
+        size = (shape[2], shape[1]) if shape else datasets.natural_size(source, 128 if device.type == "cuda" else 64)
+        log.info("data: %d pictures in %s", source.count, source.description)
+        channels = shape[0] if shape else wishes.channels or source.channels
+        return datasets.prepare(source, (wishes.size, wishes.size) if wishes.size else size, channels)
+
+
+def _as_the_leader_has_it(plan: Plan) -> Plan:
+    """Processes may have drawn different seeds."""
+    if not distributed.is_initialized():
+        return plan
+    message = [plan.model_dump_json()]
+    distributed.broadcast_object_list(message)
+    return Plan.model_validate_json(message[0])
+
+
+def _announce(learner: Learner) -> None:
+    plan, parameters = learner.plan, sum(parameter.numel() for parameter in learner.unet.parameters())
+    log.info("pictures: {2}×{1}, {0} channels".format(*plan.architecture.image_shape))
+    if plan.notes.value_range:
+        log.info("values: %g is black and %g is white", *plan.notes.value_range)
+    log.info("classes: %.300s", ", ".join(map(repr, plan.notes.classes or ())) or "none")
+    log.info(
+        "U-Net: widths %s, %s parameters, on %s",
+        plan.architecture.block_out_channels,
+        f"{parameters:,}",
+        learner.device,
+    )
+    log.info("choices: %s", ", ".join(f"{name} {value}" for name, value in plan.wishes if value is not None))
+
+
+def _loop(learner: Learner, folder: RunFolder, began: float, last_step: float, seconds: float) -> bool:
+    interruptions: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: interruptions.append(number))
+    columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
+    saved_at = time.monotonic()
+    with Progress(*columns, disable=not _leads()) as bar:
+        task = bar.add_task("starting", total=1)
+        while True:
+            elapsed, step = time.monotonic() - began, len(learner.losses)
+            share = max(step / last_step, elapsed / seconds if step else 0)
+            finished, interrupted = _any_process(share >= 1, bool(interruptions), device=learner.device)
+            if step and _leads() and (finished or interrupted or time.monotonic() - saved_at > SAVE_SECONDS):
+                folder.save(learner, elapsed)
+                saved_at = time.monotonic()
+                log.info("step %d, loss %.4f: saved", step, _recent_loss(learner))
+            if finished or interrupted:
+                return finished
+            learner.step()
+            bar.update(task, completed=share, description=f"step {step + 1}, loss {_recent_loss(learner):.4f}")
+
+
+def _recent_loss(learner: Learner) -> float:
+    return sum(recent := learner.losses[-100:]) / len(recent)
+
+
+def _any_process(*flags: bool, device: torch.device) -> list[bool]:
+    """All processes must stop at the same step."""
+    votes = torch.tensor(flags, dtype=torch.int32, device=device)
+    if distributed.is_initialized():
+        distributed.all_reduce(votes)
+    return votes.bool().tolist()

@@ -1,0 +1,69 @@
+"""What a run keeps in its folder: the model to serve, and all that it takes to resume."""
+
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from pydantic import ValidationError
+
+from denoised.errors import UserError, describe
+from denoised.files import write_whole
+from denoised.model import checkpoint, drawing
+from denoised.model.repertoire import BEST_GENERAL_SAMPLER
+from denoised.model.samplers import general_table
+from denoised.training.learner import Learner
+from denoised.training.plan import Plan
+from denoised.training.plot import loss_plot
+
+STATE_FORMAT = "1"
+_SHEET_PIXELS = 40 * 32 * 32
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._plan, self._state = path / "training/plan.json", path / "training/state.safetensors"
+
+    def read_plan(self) -> Plan | None:
+        """None if the folder is free for a new run."""
+        if self._plan.exists():
+            try:
+                return Plan.model_validate_json(self._plan.read_bytes())
+            except ValidationError as error:
+                raise UserError(f"cannot read {self._plan}: {describe(error)}") from error
+        if self.path.is_file() or any(p.is_file() and not p.name.startswith(".") for p in self.path.rglob("*")):
+            raise UserError(f"{self.path} holds something other than a training run; choose a new --out")
+        return None
+
+    def write_plan(self, plan: Plan) -> None:
+        write_whole(self._plan, plan.model_dump_json(indent=2).encode())
+
+    @property
+    def has_state(self) -> bool:
+        return self._state.exists()
+
+    def restore(self, learner: Learner) -> float:
+        """Returns the seconds that the run has had so far."""
+        with safetensors.safe_open(self._state, "pt") as state:
+            if state.metadata()["format"] != STATE_FORMAT:
+                raise UserError(f"{self._state} was written by a later version of denoised")
+            learner.restore({name: state.get_tensor(name) for name in state.keys()})  # noqa: SIM118
+            return float(state.metadata()["seconds"])
+
+    def save(self, learner: Learner, seconds: float) -> None:
+        metadata = {"format": STATE_FORMAT, "seconds": str(seconds)}
+        write_whole(self._state, safetensors.torch.save(learner.state(), metadata))
+        checkpoint.save(learner.checkpoint, self.path)
+        write_whole(self.path / "loss.png", loss_plot(learner.losses))
+        write_whole(self.path / "samples" / f"{len(learner.losses):07}.png", _samples(learner.checkpoint))
+
+
+@torch.no_grad()
+def _samples(model: checkpoint.Checkpoint) -> bytes:
+    """The same seeds each time; with up to ten classes, a column for each."""
+    _, height, width = model.shape
+    columns = len(model.classes) if 4 <= len(model.classes) <= 10 else 6
+    count = min(4 * columns, max(_SHEET_PIXELS // (height * width), 4))
+    rows = drawing.start(model, general_table(model.schedule, BEST_GENERAL_SAMPLER, 10), range(count))
+    return drawing.sheet(drawing.finish(drawing.plain(model.unet), rows), min(columns, count))

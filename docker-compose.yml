@@ -1,0 +1,83 @@
+# With GPUs:  DENOISED_API_KEYS=... docker compose up
+# Without:    DENOISED_API_KEYS=... docker compose up api worker-cpu
+
+x-role: &role
+  restart: unless-stopped
+  stop_grace_period: 30s  # Time to hand jobs back, and to answer waiting clients.
+  init: true
+  depends_on:
+    redis: {condition: service_healthy}
+
+x-models: &models
+  DENOISED_REDIS_URL: redis://redis:6379
+  DENOISED_MODELS: ${DENOISED_MODELS:-}
+
+x-worker: &worker
+  <<: *role
+  build: {context: ., dockerfile: docker/Dockerfile, target: worker}
+  command: [denoised, worker]
+  volumes:
+    - cache:/cache
+    - ${DENOISED_MODEL_DIR:-./models}:/models:ro
+  healthcheck:
+    test: [CMD, denoised, health]
+    interval: 30s
+    start_period: 10m  # The first start downloads and compiles.
+
+x-worker-settings: &worker-settings
+  <<: *models
+  DENOISED_PRECISION: ${DENOISED_PRECISION:-}
+  DENOISED_CACHE_DIR: /cache/denoised
+  HF_HOME: /cache/huggingface
+  HF_TOKEN: ${HF_TOKEN:-}
+
+services:
+  redis:
+    image: redis:7.2-alpine
+    user: redis
+    restart: unless-stopped
+    stop_grace_period: 30s
+    command: [redis-server, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction, --save, ""]
+    volumes:
+      - redis:/data
+    healthcheck:
+      test: [CMD-SHELL, redis-cli ping | grep -q PONG]
+      interval: 5s
+
+  api:
+    <<: *role
+    build: {context: ., dockerfile: docker/Dockerfile, target: api}
+    command: [denoised, api]
+    environment:
+      <<: *models
+      DENOISED_HOST: 0.0.0.0
+      DENOISED_API_KEYS: ${DENOISED_API_KEYS:?set DENOISED_API_KEYS, for example to the output of openssl rand -hex 24}
+      DENOISED_CORS_ORIGINS: ${DENOISED_CORS_ORIGINS:-}
+      DENOISED_ROOT_PATH: ${DENOISED_ROOT_PATH:-}
+    ports:
+      - ${DENOISED_PUBLISH:-127.0.0.1:8000}:8000
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz')"]
+      interval: 10s
+
+  worker:
+    <<: *worker
+    environment:
+      <<: *worker-settings
+      DENOISED_DEVICE: cuda
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}
+
+  worker-cpu:
+    <<: *worker
+    profiles: [cpu]
+    environment:
+      <<: *worker-settings
+      DENOISED_DEVICE: cpu
+
+volumes:
+  redis:
+  cache:

@@ -1,0 +1,177 @@
+"""An accepted job ends exactly once, with the same bytes, through every fault."""
+
+import signal
+import time
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import rq
+
+from benchmarks import faults
+from tests import models
+from tests.deployment import eventually, freeze, thaw
+from tests.rigged_worker import CURSED_REQUEST
+
+STEADY = {"n": 3, "seed": 5, "sampler": "ddpm", "steps": 150}
+SLOW = ["--delay", 0.05]
+
+
+@pytest.fixture
+def api(deployment):
+    return deployment.start_api().client
+
+
+@pytest.fixture(scope="module")
+def undisturbed(shared):
+    return shared.api.client.draw(**STEADY)
+
+
+def evaluations(deployment):
+    return float(deployment.redis.hget("denoised:counters", "evaluations"))
+
+
+def await_saved_state(deployment, job):
+    eventually(lambda: deployment.redis.hexists(f"denoised:scratch:{job['id']}", "state:0"))
+
+
+@pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_lost_workers_job_resumes_elsewhere(deployment, api, tiny, undisturbed, fault):
+    first = deployment.start_worker(tiny, rig=["--delay", 0.1])
+    job = api.running(api.submit(**STEADY))
+    deployment.start_worker(tiny)
+    await_saved_state(deployment, job)
+    first.send_signal(fault)
+    before = evaluations(deployment)
+    api.when(job, lambda job: job["attempts"] == 2, seconds=10)
+    assert api.pictures(job) == undisturbed
+    assert evaluations(deployment) - before < 0.85 * job["progress"]["total"]
+
+    if fault == signal.SIGSTOP:
+        ended = api.job(job)
+        thaw(first)
+        deployment.await_log(first, f"job {job['id']} dropped")
+        assert api.job(job) == ended
+        assert not deployment.redis.exists(f"denoised:scratch:{job['id']}")
+
+
+def test_sigterm_hands_back_with_state_and_uses_no_attempt(deployment, api, tiny, undisturbed):
+    first = deployment.start_worker(tiny, rig=SLOW)
+    job = api.when(api.submit(**STEADY), lambda job: job["progress"]["done"] > 30)
+    first.terminate()
+    assert first.wait(10) == 0
+    assert (api.job(job)["status"], api.workers()) == ("queued", 0)
+    eventually(lambda: api.get("/readyz").status_code == 503)
+    deployment.start_worker(tiny)
+    assert api.pictures(job) == undisturbed
+    assert (api.job(job)["attempts"], evaluations(deployment)) == (1, job["progress"]["total"])
+
+
+def test_a_redis_outage_loses_nothing_and_counts_against_nobody(deployment, api, tiny, undisturbed):
+    deployment.start_worker(tiny, rig=SLOW)
+    running = api.running(api.submit(**STEADY))
+    with ThreadPoolExecutor() as pool:
+        waiter = pool.submit(api.get, f"/v1/jobs/{running['id']}", headers={"Prefer": "wait"})
+        accepted = [api.submit(seed=seed, steps=2) for seed in range(20)]
+        deployment.redis_process.kill()
+        refused = api.post("/v1/generate")
+        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+        assert api.get("/healthz").status_code == 200
+        time.sleep(6)  # Longer than any lease.
+        deployment.start_redis()
+        assert waiter.result().json()["status"] == "succeeded"
+    assert api.pictures(running) == undisturbed
+    assert {(job["status"], job["attempts"]) for job in map(api.ended, [running, *accepted])} == {("succeeded", 1)}
+
+
+def test_a_frozen_redis_gives_503(deployment, api, tiny):
+    freeze(deployment.redis_process)
+    assert api.get("/v1/jobs/anything").status_code == 503
+    thaw(deployment.redis_process)
+    assert api.get("/v1/jobs/anything").status_code == 404
+
+
+def test_a_job_that_kills_workers_fails_alone(deployment, api, tiny, undisturbed):
+    worker = deployment.start_worker(tiny, rig=["--delay", 0.01, "--fault", "sticky"])
+    innocent = api.running(api.submit(**STEADY))
+    poison, deaths = api.submit(**CURSED_REQUEST), iter(["crash", "hang", "crash", "crash"])
+
+    def has_ended():
+        nonlocal worker
+        if worker.poll() is not None:
+            assert worker.returncode != 0
+            rig = ["--delay", 0.01, "--fault", next(deaths, "crash")]
+            worker = deployment.start_worker(tiny, rig=rig, wait=False, watchdog_seconds=1)
+        return api.job(poison)["finished_at"]
+
+    eventually(has_ended, 120)
+    assert [api.job(poison)[field] for field in ("status", "attempts")] == ["failed", 5]
+    assert "died three times" in api.job(poison)["error"]
+    assert api.pictures(innocent) == undisturbed
+    assert "a step has hung" in deployment.logs()
+
+
+@pytest.mark.parametrize("fault", ["nan", "inf"])
+def test_nan_fails_its_job_and_spares_the_batch(deployment, api, tiny, undisturbed, fault):
+    deployment.start_worker(tiny, rig=["--delay", 0.005, "--fault", fault])
+    innocent = api.running(api.submit(**STEADY))
+    response = api.post("/v1/generate", json=CURSED_REQUEST, headers={"Accept": "image/png"})
+    assert (response.status_code, "NaN or infinity" in response.json()["detail"]) == (500, True)
+    assert api.get(response.json()["instance"]).json()["images"] == []
+    assert api.pictures(innocent) == undisturbed
+
+
+def test_running_out_of_memory_loses_no_job(deployment, api, tiny, undisturbed):
+    deployment.start_worker(tiny, rig=["--fault", "memory"])
+    assert api.draw(**STEADY) == undisturbed
+    assert "batches of 2" in deployment.logs()
+
+
+def test_malformed_payloads_fail_alone_and_run_nothing(deployment, api, tiny, tmp_path):
+    worker = deployment.start_worker(tiny)
+    freeze(worker)
+    damaged = [api.submit() for _ in range(3)]
+    for job, payload in zip(damaged, [b"junk", zlib.compress(b"[1, 2, 3, {}]"), zlib.compress(b"7")], strict=True):
+        deployment.redis.hset(f"rq:job:{job['id']}", "data", payload)
+    [queue] = rq.Queue.all(deployment.redis)
+    foreign = queue.enqueue("os.mkdir", str(tmp_path / "ran"))
+    queue.push_job_id("never-existed")
+    sound = api.submit()
+    thaw(worker)
+    assert api.ended(sound)["status"] == "succeeded"
+    assert {api.ended(job)["error"] for job in damaged} == {"its payload in the queue is malformed"}
+    assert foreign.id not in queue.job_ids and not (tmp_path / "ran").exists()
+
+
+def test_a_job_is_never_drawn_by_other_weights(deployment, tiny, tmp_path, undisturbed):
+    deployment.settings["replaced_model_seconds"] = 3
+    api = deployment.start_api().client
+    old = deployment.start_worker(tiny, rig=["--delay", 0.01])
+    models.save(tmp_path / "tiny", seed=1)
+    early, stranded = api.submit(**STEADY), api.submit(n=64, sampler="ddpm")
+    deployment.start_worker(tmp_path / "tiny")
+    eventually(lambda: len(api.get("/v1/models").json()["models"]) == 2)
+    assert api.pictures(early) == undisturbed
+    assert api.draw(**STEADY) != undisturbed
+    old.terminate()
+    assert "its model was replaced" in api.ended(stranded)["error"]
+    assert api.post("/v1/generate", json=early["request"]).status_code == 409
+
+
+def test_a_rolling_restart_fails_no_request(deployment, tiny):
+    worker, old = deployment.start_worker(tiny, rig=SLOW), deployment.start_api()
+    with ThreadPoolExecutor() as pool:
+        picture = pool.submit(old.client.post, "/v1/generate", json={"steps": 60}, headers={"Accept": "image/png"})
+        document = pool.submit(old.client.post, "/v1/generate", json=STEADY, headers={"Prefer": "wait"})
+        new = deployment.start_api()
+        eventually(lambda: len(new.client.get("/v1/jobs").json()["jobs"]) == 2)
+        deployment.start_worker(tiny, wait=False)
+        old.terminate()
+        worker.terminate()
+        assert picture.result().content.startswith(b"\x89PNG")
+        assert new.client.ended(document.result().json())["status"] == "succeeded"
+    assert (old.wait(10), worker.wait(10)) == (0, 0)
+
+
+def test_the_fault_run_in_short():
+    faults.run(jobs=90, faults=6, seed=3)

@@ -1,0 +1,101 @@
+"""The tuned path, on the real checkpoint and when it has to fall back."""
+
+import pytest
+import torch
+
+from denoised.model import checkpoint, drawing, fusion, network
+from denoised.model.network import Network
+from denoised.model.quality import compare, levels
+from denoised.model.repertoire import Repertoire
+from denoised.model.tiles import Tiles
+from denoised.settings import DEFAULT_MODEL
+from tests.pictures import pixels
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def tuned(real):
+    return Network(real, CPU)
+
+
+def draw(tuned, sampler, steps, seeds):
+    table = Repertoire(tuned.checkpoint, CPU).table(sampler, steps)
+    return levels(drawing.finish(tuned, drawing.start(tuned.checkpoint, table, seeds), tuned.batch))
+
+
+def test_the_compiled_network_gives_a_row_the_same_bits_in_any_batch(tuned):
+    assert tuned.form == "compiled"
+    x, conditions = torch.randn(11, 3, 32, 32), [(t * 90, 0) for t in range(11)]
+    together = tuned(x, conditions)
+    for rows in (1, 2, 5):
+        assert torch.equal(tuned(x[-rows:], conditions[-rows:]), together[-rows:])
+
+
+def test_the_default_samplers_follow_the_exact_solution(tuned):
+    reference = draw(tuned, "dpmpp", 60, range(8))
+    assert compare(draw(tuned, "fitted", 5, range(8)), reference).fidelity > 34
+    assert compare(draw(tuned, "unipc", 15, range(8)), reference).fidelity > 39
+
+
+def test_every_sampler_gives_a_picture_and_never_noise(tuned):
+    defaults = {name: steps.default for name, steps in Repertoire(tuned.checkpoint, CPU).general_samplers.items()}
+    cases = [*(defaults | {"ddpm": 10}).items(), ("ddpm", 1), ("ddim", 7), ("unipc", 1), ("dpmpp", 2)]
+    for sampler, steps in cases:
+        [picture] = draw(tuned, sampler, steps, [3])
+        # Neighbouring pixels differ by about 1.1 deviations in noise, and by 0.3 or so in a photograph.
+        assert picture.diff(dim=2).abs().mean() < min(0.6 * picture.std(), 30), (sampler, steps)
+
+
+def test_the_real_model_over_http(tuned, deployment):
+    deployment.start_worker(DEFAULT_MODEL)
+    client = deployment.start_api().client
+    alone = client.ended(client.submit(seed=7))
+    assert (alone["request"]["sampler"], alone["request"]["steps"]) == ("fitted", 5)
+    client.submit(n=2, sampler="ddpm", steps=20)
+    assert client.draw(seed=4, n=8)[3] == client.pictures(alone)[0]
+    assert (pixels(client.pictures(alone)[0]) == draw(tuned, "fitted", 5, [7])[0].permute(1, 2, 0).numpy()).all()
+
+
+def test_a_fast_path_that_disagrees_with_fp32_is_not_used(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(fusion.SubpixelUpsample, "forward", lambda _, x, __: x.repeat(1, 1, 2, 2))
+    fallen = Network(checkpoint.load(str(tiny)), CPU)
+    assert (fallen.form, fallen.precision) == ("plain", "fp32") and "off fp32" in caplog.text
+
+
+def test_without_a_compiler_it_serves_uncompiled(tiny, monkeypatch, caplog):
+    monkeypatch.setattr(network, "COMPILE_FROM_FLOP", 0)
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    assert Network(checkpoint.load(str(tiny)), CPU).form == "fused" and "install g++" in caplog.text
+
+
+def test_too_little_memory_chooses_a_smaller_batch(tiny, monkeypatch):
+    roomy = Network._fused
+
+    def cramped(self, precision, rows):
+        if rows > 2:
+            raise torch.OutOfMemoryError
+        return roomy(self, precision, rows)
+
+    monkeypatch.setattr(Network, "_fused", cramped)
+    assert Network(checkpoint.load(str(tiny)), CPU).batch == 2
+
+
+@pytest.mark.parametrize("lanes", [1, 2, 5])
+@pytest.mark.parametrize("sizes", [(1, 4), (8,)])
+def test_tiles_cover_any_number_of_rows_in_order(sizes, lanes):
+    tiles = Tiles({size: lambda x, condition, size=size: x.view(size, 1) + condition for size in sizes}, lanes)
+    for rows in range(1, 50):
+        x = torch.arange(rows)[:, None]
+        assert torch.equal(tiles(x, 2 * x), 3 * x)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_graphs_agree_with_the_cpu_and_rows_with_themselves(pets):
+    images = {}
+    for device in (torch.device("cuda", 0), CPU):
+        served = Network(checkpoint.load(str(pets)), device)
+        rows = drawing.start(served.checkpoint, Repertoire(served.checkpoint, device).table("ddpm", 10), range(70))
+        images[device.type] = drawing.finish(served, rows, 70).cpu()
+        assert served.form == "fused" and torch.equal(drawing.finish(served, rows[-1:]).cpu(), images[device.type][-1:])
+    assert compare(*map(levels, images.values())).fidelity > 30

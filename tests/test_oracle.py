@@ -1,0 +1,131 @@
+"""Moving from diffusers changes no picture: diffusers is the oracle."""
+
+import numpy as np
+import pytest
+import torch
+from diffusers import DDIMPipeline, DDPMPipeline
+
+from denoised.model import checkpoint, drawing
+from denoised.model.fusion import Tuned
+from denoised.model.network import Network
+from denoised.model.quality import levels
+from denoised.model.samplers import general_table
+from tests import models
+
+CPU = torch.device("cpu")
+SHORT_CHAIN = {"num_train_timesteps": 60, "beta_end": 0.15}
+
+ARCHITECTURES = {
+    "default": {},
+    "ddpm": {"attention_head_dim": None, "downsample_padding": 0, "flip_sin_to_cos": False, "freq_shift": 1},
+    "scale-shift": {"resnet_time_scale_shift": "scale_shift"},
+    "scale-shift with norm": {"resnet_time_scale_shift": "scale_shift", "attn_norm_num_groups": 2},
+    "resnet resampling": {
+        "downsample_type": "resnet",
+        "upsample_type": "resnet",
+        "down_block_types": ("AttnDownBlock2D", "DownBlock2D"),
+    },
+    "resnet blocks": {
+        "down_block_types": ("ResnetDownsampleBlock2D", "DownBlock2D"),
+        "up_block_types": ("ResnetUpsampleBlock2D", "UpBlock2D"),
+    },
+    "classes": {"num_class_embeds": 3, "time_embedding_dim": 24},
+    "grey, not square": {"in_channels": 1, "out_channels": 1, "sample_size": (16, 6)},
+    "four channels": {
+        "in_channels": 4,
+        "out_channels": 4,
+        "center_input_sample": True,
+        "layers_per_block": 2,
+    },
+    "scaled middle": {"mid_block_scale_factor": 2, "dropout": 0.3, "attention_head_dim": 5},
+    "no middle attention": {"add_attention": False},
+    "no middle": {"mid_block_type": None},
+}
+
+
+def distance(ours, theirs):
+    return float((ours - theirs).norm() / theirs.norm())
+
+
+@pytest.mark.parametrize("settings", ARCHITECTURES.values(), ids=ARCHITECTURES)
+@torch.no_grad()
+def test_every_form_of_the_unet_is_diffusers(tmp_path, settings):
+    oracle, unet = models.save(tmp_path, settings).unet, checkpoint.load(str(tmp_path)).unet
+    x, timesteps = torch.randn(3, *unet.config.image_shape), torch.tensor([0.0, 417, 999])
+    labels = torch.arange(3) if unet.class_embedding else None
+    expected, condition = oracle(x, timesteps, labels).sample, unet.condition(timesteps, labels)
+    for form in (unet, Tuned(unet, torch.float32), Tuned(unet, torch.float32, for_compiler=True)):
+        assert distance(form(x, condition), expected) < 1e-5
+
+
+@torch.no_grad()
+def test_the_256_pixel_architecture(tmp_path):
+    settings = ARCHITECTURES["ddpm"] | {
+        "sample_size": 256,
+        "block_out_channels": (128, 128, 256, 256, 512, 512),
+        "down_block_types": ("DownBlock2D",) * 4 + ("AttnDownBlock2D", "DownBlock2D"),
+        "up_block_types": ("UpBlock2D", "AttnUpBlock2D") + ("UpBlock2D",) * 4,
+        "layers_per_block": 2,
+        "norm_num_groups": 32,
+    }
+    oracle, x = models.save(tmp_path, settings).unet, torch.randn(1, 3, 256, 256)
+    network = Network(checkpoint.load(str(tmp_path)), CPU, "fp32", compiled=False)
+    assert network.form == "fused"
+    assert distance(network(x, [(500, 0)]), oracle(x, 500).sample) < 1e-4
+
+
+def assert_same_picture(folder, theirs, sampler, steps, eta=0.0):
+    model = checkpoint.load(str(folder))
+    network = Network(model, CPU, "fp32")
+    rows = drawing.start(model, general_table(model.schedule, sampler, steps, eta), [11])
+    ours = levels(drawing.finish(network, rows)).permute(0, 2, 3, 1).numpy()
+    assert ours.std() > 5
+    assert np.abs(ours - (theirs * 255).round()).max() <= 2
+
+
+def seeded():
+    return {"generator": torch.Generator().manual_seed(11), "output_type": "np"}
+
+
+SCHEDULES = {
+    "linear": {},
+    "scaled linear, large variance": {"beta_schedule": "scaled_linear", "variance_type": "fixed_large"},
+    "cosine, v": {"beta_schedule": "squaredcos_cap_v2", "prediction_type": "v_prediction"},
+    "cosine, epsilon": {"beta_schedule": "squaredcos_cap_v2", "variance_type": "fixed_small_log"},
+    "given betas, x0": {"trained_betas": np.geomspace(1e-3, 0.3, 60).tolist(), "prediction_type": "sample"},
+    "unclipped": {"clip_sample": False, "prediction_type": "v_prediction"},
+    "trailing": {"timestep_spacing": "trailing", "clip_sample_range": 1.5},
+    "linspace": {"timestep_spacing": "linspace"},
+}
+
+
+@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+def test_ddpm_over_its_whole_chain(tmp_path, schedule):
+    oracle = models.save(tmp_path, scheduler=SHORT_CHAIN | schedule)
+    assert_same_picture(tmp_path, oracle(num_inference_steps=60, **seeded()).images, "ddpm", 60)
+
+
+@pytest.mark.parametrize("variance", ["learned", "learned_range"])
+@torch.no_grad()
+def test_learned_variance(tmp_path, variance):
+    oracle = models.pipeline({"out_channels": 6}, SHORT_CHAIN | {"variance_type": variance})
+    oracle.unet.conv_out.weight[3:] *= 0.1
+    oracle.unet.conv_out.bias[3:] = 0.4  # A variance must be positive.
+    oracle.save_pretrained(tmp_path)
+    assert_same_picture(tmp_path, oracle(num_inference_steps=60, **seeded()).images, "ddpm", 60)
+
+
+@pytest.mark.parametrize(("steps", "eta"), [(10, 0.0), (20, 0.7)])
+@pytest.mark.parametrize("schedule", [*SCHEDULES.values(), {"steps_offset": 1}], ids=[*SCHEDULES, "offset"])
+def test_ddim_at_counts_that_divide_the_chain(tmp_path, schedule, steps, eta):
+    saved = models.save(tmp_path, scheduler=SHORT_CHAIN | schedule)
+    oracle = DDIMPipeline(saved.unet, saved.scheduler)
+    assert_same_picture(tmp_path, oracle(num_inference_steps=steps, eta=eta, **seeded()).images, "ddim", steps, eta)
+
+
+@pytest.mark.parametrize(("sampler", "kind", "steps"), [("ddim", DDIMPipeline, 20), ("ddpm", DDPMPipeline, 1000)])
+def test_the_real_checkpoint(real, sampler, kind, steps):
+    theirs = kind.from_pretrained(real.folder)(num_inference_steps=steps, **seeded()).images
+    network = Network(real, CPU, "fp32", compiled=False)
+    ours = drawing.finish(network, drawing.start(real, general_table(real.schedule, sampler, steps), [11]))
+    assert np.abs(levels(ours).permute(0, 2, 3, 1).numpy() - (theirs * 255).round()).max() <= 2

@@ -1,0 +1,124 @@
+"""Sampler tables and the step function."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from denoised.model import calibration, checkpoint, drawing
+from denoised.model.network import Network
+from denoised.model.repertoire import Repertoire
+from denoised.model.row import Recipe, begin, freeze, thaw
+from denoised.model.samplers import general_table
+from denoised.model.spectrum import BandMix, spectrum_of
+from denoised.model.step import step
+from denoised.model.table import Column, resampled
+from tests.exact import SCHEDULES, Mixture
+
+CPU = torch.device("cpu")
+SOLVERS = ["ddpm", "ddim", "dpmpp", "unipc"]
+CONVERGED = {"ddpm": 200, "ddim": 199, "dpmpp": 60, "unipc": 40, "langevin": 300, "sde": 300, "pc": 300}
+
+
+def draw(network, table, **recipe):
+    return drawing.finish(network, begin(Recipe(table, **recipe), [0, 1], [0, 0], (1, 64, 64), CPU))
+
+
+def assert_is(mixture, values, spread=0.12):
+    for side, weight, mean, deviation in zip(
+        (values < -0.1, values >= -0.1), mixture.weights, mixture.means, mixture.deviations, strict=True
+    ):
+        assert float(side.float().mean()) == pytest.approx(float(weight), abs=0.03)
+        assert float(values[side].mean()) == pytest.approx(float(mean), abs=0.015)
+        assert float(values[side].std()) == pytest.approx(float(deviation), rel=spread)
+
+
+@pytest.mark.parametrize("sampler", CONVERGED)
+@pytest.mark.parametrize("process", SCHEDULES)
+def test_each_sampler_recovers_a_gaussian_mixture(process, sampler):
+    schedule, mixture = SCHEDULES[process], Mixture()
+    steps = schedule.num_train_timesteps if sampler == "ddpm" else CONVERGED[sampler]
+    assert_is(mixture, draw(mixture.network(schedule), general_table(schedule, sampler, steps)))
+
+
+@given(
+    st.sampled_from(list(SCHEDULES)),
+    st.sampled_from(SOLVERS),
+    st.integers(1, 1000),
+    st.none() | st.floats(0, 1),
+)
+def test_any_count_takes_that_many_steps_down_to_the_picture(process, sampler, steps, strength):
+    schedule = SCHEDULES[process]
+    steps = min(steps, schedule.num_train_timesteps)
+    table = general_table(schedule, sampler, steps, start=None if strength is None else strength * schedule.last)
+    assert len(table) == steps
+    assert (np.diff(table.timesteps) < 0).all() and table.timesteps[-1] >= 0
+    assert np.isfinite(table.estimates).all() and np.isfinite(np.delete(table.columns, Column.CLIP, 1)).all()
+    assert table.estimates[-1, 0] == pytest.approx(1) and table.columns[-1, Column.NOISE] == 0
+
+
+@pytest.mark.parametrize("steps", [7, 333, 501, 1000])
+@pytest.mark.parametrize("sampler", SOLVERS)
+def test_awkward_counts_start_from_the_top(sampler, steps):
+    assert general_table(SCHEDULES["ddpm"], sampler, steps).timesteps[0] == 999
+
+
+def test_a_skipping_chain_uses_the_posterior_variance():
+    small, large = (SCHEDULES["ddpm"].model_copy(update={"variance_type": v}) for v in ("fixed_small", "fixed_large"))
+    assert np.array_equal(general_table(small, "ddpm", 10).columns, general_table(large, "ddpm", 10).columns)
+    assert not np.array_equal(general_table(small, "ddpm", 1000).columns, general_table(large, "ddpm", 1000).columns)
+
+
+@pytest.mark.parametrize("steps", [1, 2, 15])
+@pytest.mark.parametrize("sampler", SOLVERS)
+def test_an_imperfect_cosine_model_does_not_give_noise(sampler, steps):
+    schedule = SCHEDULES["cosine"]
+    exact = Mixture().network(schedule)
+    values = draw(lambda x, c: exact(x, c) + 0.003 * torch.sin(1e3 * x), general_table(schedule, sampler, steps))
+    assert values.abs().max() < 1.2
+
+
+@pytest.mark.parametrize("sampler", SOLVERS)
+def test_resampling_keeps_the_distribution_and_the_known_part(sampler):
+    schedule, mixture = SCHEDULES["ddpm"], Mixture()
+    source, repaint = torch.rand(1, 64, 64) - 0.5, torch.rand(1, 64, 64) < 0.8
+    table = resampled(schedule, general_table(schedule, sampler, 60, start=999), 3)
+    values = draw(mixture.network(schedule), table, source=source, repaint=repaint)[:, 0]
+    assert torch.allclose(values[:, ~repaint[0]], source[~repaint], atol=1e-6)
+    assert_is(mixture, values[:, repaint[0]], spread=0.35)
+
+
+@pytest.fixture(scope="module")
+def menu(pets):
+    """A network, and recipes of every kind for it."""
+    model = checkpoint.load(str(pets))
+    table, spectrum = Repertoire(model, CPU).table, spectrum_of(model.shape, CPU)
+    torch.manual_seed(0)
+    mixes = [
+        BandMix(spectrum, torch.rand(terms, spectrum.bands) / terms, torch.rand(1, 3, 3)) for terms in (1, 2, 3, 4)
+    ]
+    edit = {"source": torch.rand(model.shape), "repaint": torch.rand(model.shape) < 0.5}
+    recipes = [Recipe(table(sampler, 5)) for sampler in SOLVERS]
+    recipes += [Recipe(table("ddim", 4, 1.0), 3.0, 3), Recipe(table("unipc", 3, 0.0, 0.8, 2), 2.0, 3, **edit)]
+    recipes.append(Recipe(calibration.fitted_table(model, [800, 400, 100], mixes)))
+    return Network(model, CPU), recipes
+
+
+@given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 2**32 - 1), st.integers(0, 3)), min_size=1, max_size=11))
+def test_a_rows_bits_depend_on_neither_its_neighbours_nor_a_resume(menu, orders):
+    network, recipes = menu
+    starts = [begin(recipes[kind], [seed], [seed % 3], (1, 8, 12), CPU)[0] for kind, seed, _ in orders]
+    rows, turn = list(starts), 0
+    while not all(row.done for row in rows):
+        present = [i for i, row in enumerate(rows) if orders[i][2] <= turn and not row.done]
+        for i, row in zip(present, step(network, [rows[i] for i in present]) if present else [], strict=True):
+            rows[i] = thaw(freeze(row), starts[i])
+        turn += 1
+    for start, row in zip(starts[:3], rows, strict=False):
+        assert torch.equal(drawing.finish(network, [start])[0], row.x)
+
+
+def test_a_damaged_state_starts_again(menu):
+    [start] = begin(menu[1][0], [1], [0], (1, 8, 12), CPU)
+    assert thaw(b"not a state", start) is start

@@ -1,0 +1,146 @@
+"""`denoised train`, and on to a served, calibrated and evaluated model."""
+
+import json
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from diffusers import DDPMPipeline
+
+from denoised.data.dataset import Dataset
+from denoised.model import calibration, checkpoint, drawing
+from denoised.model.samplers import general_table
+from denoised.pictures import png
+from denoised.training.learner import Learner
+from denoised.training.plan import Wishes, make_plan
+from tests import models
+from tests.deployment import DENOISED, Deployment, environment, free_port, run
+
+CPU = torch.device("cpu")
+SMALL = ["--width", 8, "--batch", 8, "--seed", 1, "--precision", "fp32"]
+LABELS = np.arange(64) % 2
+SHADES = (LABELS * 0.6 + 0.2)[:, None, None] + np.random.default_rng(0).normal(0, 0.02, (64, 8, 8))
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    """Dark and light squares, as floats."""
+    path = tmp_path_factory.mktemp("data") / "shades.npz"
+    np.savez(path, images=SHADES, labels=np.array(["dark", "light"])[LABELS])
+    return path
+
+
+@pytest.fixture(scope="module")
+def trained(data, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("runs") / "shades"
+    result = run("train", data, "--out", folder, "--steps", 300, *SMALL)
+    assert result.returncode == 0, result.stderr
+    assert "seed 1" in result.stderr and "is black" in result.stderr
+    return folder
+
+
+def learner_for(base=None, classes=("dark", "light"), **wishes):
+    pixels = png.quantise(SHADES[..., None], 8).repeat(base.shape[0] if base else 1, axis=3)
+    dataset = Dataset(pixels, LABELS * bool(classes), classes, None, "")
+    plan = make_plan(Wishes(batch=8, seed=1, precision="fp32", **wishes), dataset, CPU, base)
+    return Learner(plan, dataset, CPU, base)
+
+
+@pytest.mark.parametrize("process", ["ncsn", "vp-sde", "ve-sde"])
+def test_each_process_learns_its_classes(process, tmp_path):
+    learner = learner_for(process=process, width=8)
+    for _ in range(250):
+        learner.step()
+    checkpoint.save(learner.checkpoint, tmp_path)
+    model = checkpoint.load(str(tmp_path))
+    assert model.schedule == learner.plan.schedule
+    rows = drawing.start(model, general_table(model.schedule, "unipc", 15), range(16))
+    shades = drawing.finish(drawing.plain(model.unet), rows).mean(dim=(1, 2, 3))
+    assert shades[::2].median() < -0.3 and shades[1::2].median() > 0.3
+
+
+def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment):
+    assert (trained / "loss.png").exists() and (trained / "samples/0000300.png").exists()
+    result = run("calibrate", trained, "--steps", 4, "--images", 32)
+    assert "unipc" in result.stdout, result.stderr
+    fit = calibration.find(checkpoint.load(str(trained))).fits[4]
+    assert fit.quality.fidelity > fit.general.fidelity + 3
+    deployment.start_worker(trained)
+    client = deployment.start_api().client
+    assert [client.submit(**f)["request"]["sampler"] for f in ({"steps": 4}, {"steps": 4, "guidance": 3})] == [
+        "fitted",
+        "unipc",
+    ]
+    for fields in ({"steps": 4}, {"sampler": "ddpm", "steps": 50}):
+        dark, light = (png.decode(client.draw(label=label, seed=1, **fields)[0]) for label in ("dark", "light"))
+        assert dark.dtype == np.uint16 and dark.mean() < 20_000 and light.mean() > 45_000
+
+
+def test_evaluating(trained, data, tmp_path):
+    result = run("evaluate", trained, data, "--samples", 20, "--images", 8, "--json", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    likelihood, quality = json.loads(result.stdout).values()
+    assert likelihood["bits_per_dimension"][0] == pytest.approx(sum(v for v, _ in likelihood["terms"].values()))
+    assert 11 < likelihood["bits_per_dimension"][0] < 18  # The noise alone has an entropy of 12.8 bits.
+    assert quality["samples"] == 20 and quality["dinov2_frechet"] > 0
+    assert png.decode((tmp_path / "nearest.png").read_bytes()).shape == (16 * 8, 6 * 8, 1)
+
+
+def state_of(folder):
+    return safetensors.torch.load_file(folder / "training/state.safetensors")
+
+
+def test_an_interrupted_run_resumes_to_the_same_result(trained, data, tmp_path):
+    arguments = ["train", data, "--out", tmp_path / "run", *SMALL, "--steps"]
+    assert run(*arguments, 20).returncode == 0
+    with Deployment(tmp_path) as deployment:
+        for ending, status in [(signal.SIGKILL, -9), (signal.SIGINT, 130)]:
+            process = deployment.spawn([*DENOISED, *arguments, 300])
+            deployment.await_log(process, "resuming at step 20")
+            process.send_signal(ending)
+            assert process.wait(30) == status
+    assert "began with --seed 1, not 2" in run("train", data, "--out", tmp_path / "run", "--seed", 2).stderr
+    assert run("train", data, "--out", tmp_path / "run", "--steps", 300).returncode == 0
+    assert checkpoint.load(str(tmp_path / "run")).fingerprint == checkpoint.load(str(trained)).fingerprint
+
+
+def test_a_folder_that_holds_something_else_is_left_alone(data, tmp_path):
+    (tmp_path / "thesis.txt").write_text("mine")
+    assert "holds something other" in run("train", data, "--out", tmp_path).stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_two_processes_train_as_one_and_diffusers_loads_the_result(data, tmp_path):
+    arguments = ["train", str(data), *map(str, SMALL), "--no-classes", "--steps", "10", "--out"]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node=2",
+        "--master-addr=127.0.0.1",
+    ]
+    command = [*launcher, f"--master-port={free_port()}", "-m", "denoised", *arguments, tmp_path / "two"]
+    subprocess.run(command, env=environment() | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=120)
+    run(*arguments, tmp_path / "one").check_returncode()
+    one, two = (state_of(tmp_path / name)["weight/conv_out.weight"] for name in ("one", "two"))
+    assert one.abs().max() > 1e-4 and torch.allclose(one, two, atol=1e-5)
+
+    theirs = DDPMPipeline.from_pretrained(tmp_path / "two")
+    ours, x = checkpoint.load(str(tmp_path / "two")), torch.randn(1, 1, 8, 8)
+    assert theirs.scheduler.config.prediction_type == "v_prediction"
+    assert torch.allclose(theirs.unet(x, 500).sample, drawing.plain(ours.unet)(x, [(500, 0)]), atol=1e-5)
+
+
+def test_fine_tuning_starts_from_any_model(tmp_path):
+    models.save(tmp_path, {"out_channels": 6}, {"variance_type": "learned_range"})
+    base, x = checkpoint.load(str(tmp_path)), torch.randn(1, 3, 8, 8)
+    learner = learner_for(base, learning_rate=3e-3)
+    assert torch.allclose(drawing.plain(learner.average)(x, [(9, 1)]), drawing.plain(base.unet)(x, [(9, 0)]), atol=1e-5)
+    for _ in range(100):
+        learner.step()
+    assert np.mean(learner.losses[-10:]) < np.mean(learner.losses[:10]) / 2
+    assert not torch.equal(learner.unet.conv_out.weight[3:], base.unet.conv_out.weight[3:])
