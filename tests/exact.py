@@ -2,7 +2,7 @@
 
 import torch
 
-from denoised.model.bound import per_image
+from denoised.model.forward import per_image
 from denoised.model.schedule import Schedule
 
 SCHEDULES = {

@@ -17,6 +17,8 @@ from denoised.worker.served import ServedModel
 
 CURSED_TIMESTEP = 666  # Of the samplers that tests use, only ddim in three steps visits it.
 CURSED_REQUEST = {"sampler": "ddim", "steps": 3}
+CURSED_SEED = 13
+CURSED_NOISE = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(CURSED_SEED))[0, 0, 0]
 
 
 def rig(network, options):
@@ -34,6 +36,8 @@ def rig(network, options):
         output = network(x, conditions) if network else x * 0.999
         if options.fault in ("nan", "inf"):
             output[cursed, 0, 0, 0] = float(options.fault)
+        if options.fault == "seed":
+            output[x[:, 0, 0, 0] == CURSED_NOISE] = torch.nan
         return output
 
     return evaluate
@@ -45,7 +49,7 @@ def main():
     parser.add_argument("--delay", type=float, default=0)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--trivial", action="store_true")
-    parser.add_argument("--fault", choices=["crash", "sticky", "hang", "nan", "inf", "memory"])
+    parser.add_argument("--fault", choices=["crash", "sticky", "hang", "nan", "inf", "memory", "seed"])
     options = parser.parse_args()
     logging.basicConfig(level="INFO")
     spec, cpu = parse_model(options.model), torch.device("cpu")

@@ -10,7 +10,7 @@ from PIL import Image
 
 from denoised.data import dataset as datasets
 from denoised.errors import UserError
-from tests.pictures import file_of
+from tests.pictures import file_of, raw_png
 
 GREY = np.random.default_rng(0).integers(0, 256, (6, 8, 12), dtype=np.uint8)
 LABELS = np.array([7, 7, 10, 10, 2, 2], dtype=np.uint8)
@@ -40,7 +40,9 @@ def test_a_messy_folder_is_the_clean_one(tmp_path):
         f"photos/{decomposed}/deeper/é.png": file_of(np.full((16, 16), 65535, np.uint16)),
         "photos/tea/c.webp.png": plain("red", (99, 16), "P"),
         **dict.fromkeys([".DS_Store", "photos/tea/._c.png", "photos/Thumbs.db", "photos/notes.txt"], b"junk"),
-        **dict.fromkeys(["__MACOSX/tea/c.png", "photos/.ipynb_checkpoints/c.png"], b"junk"),
+        **dict.fromkeys(
+            ["__MACOSX/tea/c.png", "photos/.ipynb_checkpoints/c.png", "run/training/plan.json", "run/loss.png"], b"junk"
+        ),
     }
     tidy, untidy = read(fill(tmp_path / "clean", clean)), read(fill(tmp_path / "messy", messy))
     assert (untidy.classes, untidy.digest) == (("café", "tea"), tidy.digest)
@@ -48,7 +50,7 @@ def test_a_messy_folder_is_the_clean_one(tmp_path):
 
 def test_splits_are_not_classes(tmp_path):
     fill(
-        tmp_path,
+        tmp_path / "unpacked",
         {"train/a/1.png": plain("red"), "train/b/1.png": plain("red"), "Test/a/1.png": plain("blue")},
     )
     assert (read(tmp_path).classes, len(read(tmp_path)), len(read(tmp_path, "test"))) == (("a", "b"), 2, 1)
@@ -63,6 +65,7 @@ def test_splits_are_not_classes(tmp_path):
             "loose.png is in no class",
         ),
         ({"test/1.png": plain("red"), "val/1.png": plain("red")}, "split"),
+        ({"12.png": raw_png(1, 1, 16, 2, b"\0" + b"\x0f\xff" * 3)}, "16-bit colour"),
         ({"notes.txt": b"text"}, "holds no pictures"),
         ({"phone.HEIC": b"...."}, "phone.HEIC is not a picture"),
         (
@@ -113,3 +116,12 @@ def test_a_bad_array_is_refused(tmp_path, array, words):
     np.save(tmp_path / "data.npy", array)
     with pytest.raises(UserError, match=words):
         read(tmp_path / "data.npy")
+
+
+def test_labels_in_an_archive_are_found_and_checked(tmp_path):
+    path, one_hot = tmp_path / "data.npz", np.eye(2)[[0, 1, 1, 0, 0, 0]]
+    np.savez(path, train_images=GREY, train_labels=one_hot, val_images=GREY[:2], test_images=GREY[:3])
+    assert (read(path).labels.tolist(), len(read(path, "test"))) == ([0, 1, 1, 0, 0, 0], 3)
+    np.savez(path, images=GREY, filenames=list("abcdef"))
+    with pytest.raises(UserError, match="--no-classes"):
+        read(path)

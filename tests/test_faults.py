@@ -13,7 +13,7 @@ from tests import models
 from tests.deployment import eventually, freeze, thaw
 from tests.rigged_worker import CURSED_REQUEST
 
-STEADY = {"n": 3, "seed": 5, "sampler": "ddpm", "steps": 150}
+STEADY = {"n": 3, "seed": 5, "sampler": "ddpm", "steps": 160}
 SLOW = ["--delay", 0.05]
 
 

@@ -10,6 +10,7 @@ from denoised.client.collection import folder_name
 from denoised.pictures import png
 from tests.deployment import DENOISED, eventually, run
 from tests.pictures import file_of, quarters
+from tests.rigged_worker import CURSED_SEED
 
 
 def generate(client, out, *flags):
@@ -78,3 +79,10 @@ def test_it_rides_out_a_full_queue_and_a_restart_and_ctrl_c_cancels(deployment, 
     process.send_signal(signal.SIGINT)
     assert process.wait(10) == 130
     assert client.get("/v1/jobs").json()["jobs"] == []
+
+
+def test_a_seed_that_fails_costs_no_other(deployment, tiny, tmp_path):
+    deployment.start_worker(tiny, rig=["--fault", "seed"])
+    result = generate(deployment.start_api().client, tmp_path / "set", "-n", 30, "--seed", 0, "--steps", 2)
+    assert f"seed {CURSED_SEED} failed" in result.stderr
+    assert {int(path.stem) for path in (tmp_path / "set").glob("*.png")} == set(range(30)) - {CURSED_SEED}

@@ -78,12 +78,13 @@ def _prepare(
 
 
 def _within_range(picture: Picture, card: Card) -> Picture:
-    """Deep grey is read on the scale of the model's training data if it fits that, else on the file's own."""
+    """Deep grey is read on the scale of the model's training data if it is near that, else on the file's own."""
     if not picture.deep:
         return picture
     low, high = picture.colour.min(), picture.colour.max()
     for black, white in filter(None, (card.value_range, (0, 1), (0, 65535))):
-        if black <= low and high <= white:
+        slack = (white - black) / 2  # New data strays past the old extremes, and is clipped.
+        if black - slack <= low and high <= white + slack:
             return picture.scaled(black, white)
     raise UserError(f"image has values from {low:g} to {high:g}; scale them to 0 to 1, or to 16 bits")
 

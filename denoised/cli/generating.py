@@ -1,5 +1,6 @@
 """`denoised generate`."""
 
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -43,5 +44,7 @@ def generate(
 
     fields = {name: flags[name] for name in EditRequest.model_fields if flags[name] is not None}
     uploads = {name: path.read_bytes() for name, path in (("image", image), ("mask", mask)) if path}
+    for number in (signal.SIGINT, signal.SIGTERM):  # Either cancels the jobs on the way out.
+        signal.signal(number, signal.default_int_handler)
     drawn = Bulk(Connection(url, key), uploads).fill(out, n, fields, balanced)
     print(f"{out} holds the {n:,} pictures; {drawn:,} are new")

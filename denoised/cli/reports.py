@@ -28,7 +28,9 @@ def print_calibration(calibration: "Calibration", path: Path) -> None:
 def print_evaluation(evaluation: "Evaluation") -> None:
     if likelihood := evaluation.likelihood:
         given = ", given their classes" if likelihood.given_class else ""
-        print(f"Bits per dimension ({likelihood.method}, {likelihood.images} pictures{given})")
+        print(
+            f"Bits per dimension ({likelihood.method}, {likelihood.images} {likelihood.bit_depth}-bit pictures{given})"
+        )
         for name, (value, error) in (likelihood.terms | {"total": likelihood.bits_per_dimension}).items():
             print(f"  {name:<16}{value:9.4f} ± {error:.4f}")
     if quality := evaluation.quality:

@@ -20,9 +20,11 @@ from denoised.client.collection import Collection, Manifest, folder_name, open_c
 from denoised.client.connection import Connection, Stopped
 from denoised.errors import UserError
 from denoised.files import locked, write_whole
+from denoised.jobs.request import seed_of
 
 JOBS_PER_WORKER = 4
 MOST_JOBS = 64
+MOST_FAILURES = 20
 JOB_PIXELS = 128 * 32 * 32
 JOB_EVALUATIONS = 4096
 RECOUNT_SECONDS = 10
@@ -33,6 +35,7 @@ Document = dict[str, Any]
 class Bulk:
     def __init__(self, connection: Connection, uploads: dict[str, bytes]) -> None:
         self._connection, self._uploads = connection, uploads
+        self._failures: list[str] = []
 
     def fill(self, folder: Path, n: int, fields: Document, balanced: bool) -> int:
         """Returns how many pictures were missing."""
@@ -65,6 +68,8 @@ class Bulk:
             with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as bar:
                 task = bar.add_task("drawing", total=n, completed=n - missing)
                 self._run_jobs(collection, max(size, 1), partial(bar.advance, task))
+        if self._failures:
+            raise UserError(f"all but {len(self._failures)} are drawn; {self._failures[0]}")
         return missing
 
     def _run_jobs(self, collection: Collection, size: int, advance: Callable[[float], None]) -> None:
@@ -89,32 +94,53 @@ class Bulk:
             nonlocal shown
             advance(-shown + (shown := int(fraction * count)))
 
-        archive = None
-        while archive is None:  # Again if the server has lost the job.
+        outcome = None
+        while outcome is None:  # Again if the server has lost the job.
             job = self._submit(collection.manifest.request | {"seed": seed, "n": count})
             try:
-                if archive := self._await_archive(job, show):
-                    for member in archive.namelist():
-                        write_whole(collection.path_of(int(Path(member).stem)), archive.read(member))
+                outcome = self._await_end(job, show)
+                if outcome and outcome["status"] == "succeeded" and not self._save(job, collection):
+                    outcome = None
             finally:
                 self._delete(job)
+        if outcome["status"] == "canceled":
+            raise UserError("someone else cancelled one of the jobs")
+        if outcome["status"] == "failed":
+            show(0)
+            self._go_around(collection, seed, count, advance, outcome["error"])
 
-    def _await_archive(self, job: Document, show: Callable[[float], None]) -> zipfile.ZipFile | None:
-        get = partial(self._connection.send, "GET", may_be_gone=True)
+    def _go_around(
+        self, collection: Collection, seed: int, count: int, advance: Callable[[float], None], reason: str
+    ) -> None:
+        """Halve a failed job until its bad seeds are alone, so that they cost the set nothing else."""
+        if count > 1:
+            self._fetch(collection, seed, count // 2, advance)
+            self._fetch(collection, seed_of(seed, count // 2), count - count // 2, advance)
+            return
+        self._failures.append(f"seed {seed} failed: {reason}")
+        if len(self._failures) >= MOST_FAILURES:
+            raise UserError(f"giving up after {MOST_FAILURES} failures; {self._failures[0]}")
+
+    def _await_end(self, job: Document, show: Callable[[float], None]) -> Document | None:
         while not job["finished_at"]:
             if self._connection.stopping.is_set():
                 raise Stopped
-            response = get(f"v1/jobs/{job['id']}", headers={"Prefer": "wait=1"})
+            response = self._connection.send(
+                "GET", f"v1/jobs/{job['id']}", may_be_gone=True, headers={"Prefer": "wait=1"}
+            )
             if response.is_error:
                 return None
             job = response.json()
             show(job["progress"]["fraction"])
-        if job["status"] != "succeeded":
-            raise UserError(
-                f"the job from seed {job['request']['seed']} {job['status']}: {job['error'] or 'by someone else'}"
-            )
-        response = get(f"v1/jobs/{job['id']}/images.zip")
-        return None if response.is_error else zipfile.ZipFile(io.BytesIO(response.content))
+        return job
+
+    def _save(self, job: Document, collection: Collection) -> bool:
+        response = self._connection.send("GET", f"v1/jobs/{job['id']}/images.zip", may_be_gone=True)
+        if response.is_success:
+            archive = zipfile.ZipFile(io.BytesIO(response.content))
+            for member in archive.namelist():
+                write_whole(collection.path_of(int(Path(member).stem)), archive.read(member))
+        return response.is_success
 
     def _submit(self, fields: Document) -> Document:
         post = partial(self._connection.send, "POST", headers={"Idempotency-Key": secrets.token_hex(16)})

@@ -12,7 +12,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-from denoised.data.source import Size, Source
+from denoised.data.source import SPLITS, Size, Source
 from denoised.errors import UserError
 from denoised.pictures.reading import Picture
 
@@ -20,7 +20,6 @@ log = logging.getLogger(__name__)
 
 _IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$")
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
-_SPLIT_WORDS = {"train": "train", "test": "t10k|test|val"}
 
 
 def find_idx(folder: Path, split: str) -> Path | None:
@@ -60,10 +59,7 @@ def read_arrays(path: Path, split: str, classes: bool, scratch: Path) -> Source:
 
 
 def _pick(names: list[str], split: str, place: Path) -> str:
-    for candidates in (
-        names,
-        *([n for n in names if re.search(_SPLIT_WORDS[s], n)] for s in (split, "train")),
-    ):
+    for candidates in (names, *([name for name in names if word in name.lower()] for word in SPLITS[split])):
         if len(candidates) == 1:
             return candidates[0]
     raise UserError(f"{place} must hold one set of pictures, but has {', '.join(names) or 'none'}")
@@ -77,10 +73,19 @@ def _read_npz(path: Path, split: str, classes: bool, scratch: Path) -> tuple[np.
         }
     chosen = _pick([name for name, array in arrays.items() if array.ndim >= 3], split, path)
     images = arrays[chosen]
-    fitting = [name for name, array in arrays.items() if array.shape in ((len(images),), (len(images), 1))]
+    fitting = [name for name, array in arrays.items() if array.shape[:1] == (len(images),) and array.ndim <= 2]
     labelled = _pick(fitting, split, path) if fitting and classes else None
     log.info("pictures from %r, labels from %r", chosen, labelled)
-    return images, arrays[labelled] if labelled else None
+    return images, _as_labels(arrays[labelled], f"{labelled!r} in {path}") if labelled else None
+
+
+def _as_labels(array: np.ndarray, name: str) -> np.ndarray:
+    if array.size > len(array) and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
+        return array.argmax(axis=1)
+    is_measurement = array.dtype.kind == "f" and (array % 1 != 0).any()
+    if array.size > len(array) or is_measurement or len(np.unique(array)) > max(len(array) // 2, 2):
+        raise UserError(f"{name} does not look like one class for each picture; give --no-classes")
+    return array
 
 
 def _read_idx(path: Path, scratch: Path) -> np.ndarray:

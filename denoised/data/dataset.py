@@ -1,6 +1,7 @@
 """A data set at one size, decoded once into a file that is paged in as needed."""
 
 import hashlib
+import shutil
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -76,6 +77,9 @@ def prepare(source: Source, size: Size, channels: int, value_range: tuple[float,
             pixels[index] = quantise((source.read(index, size, channels) - low) / (high - low), bit_depth)
 
     with tempfile.TemporaryFile(dir=cache_dir()) as file:  # The mapping outlives it, and nothing is left behind.
+        needed = source.count * size[0] * size[1] * channels * bit_depth // 8
+        if needed > shutil.disk_usage(cache_dir()).free:  # A full disk under a mapping kills without a word.
+            raise UserError(f"the decoded data needs {needed / 1e9:.1f} GB; point DENOISED_CACHE_DIR at a larger disk")
         pixels = np.asarray(np.memmap(file, f"uint{bit_depth}", "w+", shape=(source.count, *size[::-1], channels)))
     pool, chunks = ThreadPoolExecutor(), range(0, source.count, _CHUNK)
     try:

@@ -10,13 +10,12 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from denoised.data.source import Size, Source
+from denoised.data.source import SPLITS, Size, Source
 from denoised.errors import UserError
 from denoised.pictures import reading
 
 log = logging.getLogger(__name__)
 
-SPLITS = {"train": ("train", "training"), "test": ("test", "testing", "val", "valid", "validation", "eval")}
 _CLUTTER = {"__macosx", "@eadir", "thumbs.db", "desktop.ini"}
 _SUFFIXES = {suffix for suffix, kind in Image.registered_extensions().items() if kind in reading.FORMATS}
 _SUFFIXES |= {".heic", ".heif"}  # Not readable, so they are named rather than passed over.
@@ -55,33 +54,42 @@ def _is_clutter(name: str) -> bool:
     return name.startswith(".") or name.lower() in _CLUTTER
 
 
+def _sub_folders(folder: Path) -> list[Path]:
+    """A training run's own folder is not data, though it holds pictures."""
+    inner = (path for path in folder.iterdir() if path.is_dir() and not _is_clutter(path.name))
+    return [path for path in inner if not (path / "training/plan.json").exists()]
+
+
 def _choose_split(folder: Path, split: str) -> Path:
-    inner = {path.name.lower(): path for path in folder.iterdir() if path.is_dir() and not _is_clutter(path.name)}
-    named = [name for name in (*SPLITS[split], *SPLITS["train"], *SPLITS["test"]) if name in inner]
-    # Among other classes, one called "train" is a vehicle, but a lone one or a pair is a split.
-    if not named or (len(set(named)) == 1 and len(inner) > 1 and named[0] == "train"):
-        if named:
-            log.info("taking %s for a class, as there is no test/ beside it", inner["train"])
-        return folder
-    if named[0] not in (*SPLITS[split], *SPLITS["train"]):
-        raise UserError(f"{inner[named[0]]} looks like a split, not a class, but there is no train/; give one folder")
-    log.info("using %s alone: %s are splits, not classes", inner[named[0]], ", ".join(sorted(set(named))))
-    return inner[named[0]]
+    inner = {path.name.lower(): path for path in _sub_folders(folder) if any(path.iterdir())}
+    loose = any(path.suffix.lower() in _SUFFIXES and not _is_clutter(path.name) for path in folder.iterdir())
+    if len(inner) == 1 and not loose:  # The one folder that an archive unpacks to.
+        return _choose_split(inner.popitem()[1], split)
+    splits = sorted(inner.keys() & SPLITS["test"])
+    if splits == ["train"] and len(inner) > 1:  # Beside car/ and bus/ it is a vehicle.
+        log.warning("taking %s for a class, as there is no test/ beside it", inner["train"])
+    elif splits:
+        chosen = next((inner[name] for name in SPLITS[split] if name in inner), None)
+        if chosen is None:
+            raise UserError(
+                f"{inner[splits[0]]} looks like a split, not a class, but there is no train/; give one folder"
+            )
+        log.info("using %s alone: %s are splits, not classes", chosen, ", ".join(splits))
+        return _choose_split(chosen, split)
+    return folder
 
 
 def _files(folder: Path) -> list[Path]:
     files, visited = [], set()
     for parent, folders, names in os.walk(folder, followlinks=True):
         visited.add(Path(parent).resolve())
-        folders[:] = [n for n in folders if not _is_clutter(n) and Path(parent, n).resolve() not in visited]
+        folders[:] = [path.name for path in _sub_folders(Path(parent)) if path.resolve() not in visited]
         files += [Path(parent, name) for name in names if not _is_clutter(name)]
     return sorted(files, key=lambda path: _composed(path.as_posix()))
 
 
 def _labels(folder: Path, paths: list[Path]) -> list[str] | None:
     places = [path.relative_to(folder).parts[:-1] for path in paths]
-    while all(places) and len({place[0] for place in places}) == 1:  # The one folder that an archive unpacks to.
-        places = [place[1:] for place in places]
     if not any(places):
         return None
     if not all(places):
@@ -101,14 +109,20 @@ def _header(path: Path) -> _Header:
     with reading.opened(path, str(path)) as image:
         if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
             raise UserError(f"{path} is a stack of pictures; save them one to a file, or as an .npy array")
-        bits = np.max(image.getexif().get(ExifTags.Base.BitsPerSample, 8)) if image.format == "TIFF" else 8
-        if bits > 8 and not reading.is_deep(image):
-            raise UserError(f"{path} is {bits}-bit colour, which would lose its depth; give an .npy array")
+        if _loses_depth(image):
+            raise UserError(f"{path} is dim 16-bit colour, of which only the top 8 bits are read; give an .npy array")
         turned = image.format != "PNG" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
         size = (image.height, image.width) if turned else image.size
         values = np.asarray(image) if reading.is_deep(image) else None
         extremes = None if values is None else (float(values.min()), float(values.max()))
         return _Header(size, Image.getmodebase(image.mode) == "L", extremes)
+
+
+def _loses_depth(image: Image.Image) -> bool:
+    """Pillow keeps the top byte of 16-bit colour, which is next to nothing of 12-bit data."""
+    if reading.is_deep(image) or not any(";16" in str(tile.args) for tile in image.tile):  # type: ignore[attr-defined]
+        return False
+    return np.asarray(image.convert("RGB")).max() < 64
 
 
 def _value_range(paths: list[Path], headers: list[_Header]) -> tuple[float, float] | None:

@@ -7,6 +7,10 @@ import numpy as np
 
 Size = tuple[int, int]  # (width, height)
 
+_TRAINING = ("train", "training")
+# What a split may be called, best first. Data with nothing held out is measured on its training split.
+SPLITS = {"train": _TRAINING, "test": ("test", "testing", "t10k", "val", "valid", "validation", "eval", *_TRAINING)}
+
 
 @dataclass(frozen=True)
 class Source:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from denoised.model import bound
+from denoised.model.forward import diffuse, per_image, read_out
 from denoised.model.schedule import Floats, Level, Schedule
 from denoised.model.step import Denoiser
 
@@ -26,18 +27,17 @@ def variational_bound(
 
     def denoise(timesteps: Floats) -> tuple[Tensor, Tensor]:
         level = schedule.level(timesteps)
-        x = bound.diffuse(level, x0, x0.new_tensor(random.standard_normal(x0.shape)))
+        x = diffuse(level, x0, x0.new_tensor(random.standard_normal(x0.shape)))
         output = network(x, list(zip(timesteps, labels, strict=True)))
-        estimate, _ = bound.read_out(schedule, level, x, output)
-        limit = schedule.clip_sample_range if schedule.clip_sample else math.inf
-        return estimate.clamp(-limit, limit), output[:, x.shape[1] :]
+        estimate, _ = read_out(schedule, level, x, output)
+        return estimate.clamp(-schedule.clip, schedule.clip), output[:, x.shape[1] :]
 
     chances = np.diff(schedule.log_sigmas) / np.ptp(schedule.log_sigmas)
     steps = torch.zeros_like(x0)
     for stratum in range(BOUND_DRAWS):
         drawn = np.searchsorted(np.cumsum(chances)[:-1], (stratum + random.random(len(x0))) / BOUND_DRAWS)
         term = bound.step_term(schedule, drawn + 1.0, x0, *denoise(drawn + 1.0))
-        steps += term / bound.per_image(chances[drawn] * BOUND_DRAWS, x0)
+        steps += term / per_image(chances[drawn] * BOUND_DRAWS, x0)
     reconstruction = bound.reconstruction_term(schedule, x0, *denoise(np.zeros(len(x0))), levels)
     terms = {"prior": bound.prior_term(schedule, x0), "steps": steps, "reconstruction": reconstruction}
     return {name: _bits(nats) for name, nats in terms.items()}
@@ -49,14 +49,11 @@ def flow_likelihood(
     """Carry dequantised data up the flow, integrating its divergence (Song et al. 2021, appendix D.2)."""
     random, bin_width = np.random.default_rng(seed), 2 / (levels - 1)
 
-    def slope(x: Tensor, log_sigma: float) -> tuple[Tensor, Tensor]:
-        """dx / d log σ, and its divergence by Hutchinson's estimator."""
+    def velocity(x: Tensor, log_sigma: float) -> Tensor:
+        """dx / d log σ."""
         level = Level(np.full(len(x), math.exp(log_sigma)))
-        x, s = x.detach().requires_grad_(), float(level.s[0])
-        output = network(x, list(zip(schedule.timestep(level.sigma), labels, strict=True)))
-        velocity = s * bound.read_out(schedule, level, x, output)[1] - s * s * x
-        probe = x.new_tensor(random.choice([-1.0, 1.0], x.shape))
-        return velocity.detach(), probe * torch.autograd.grad(velocity, x, probe)[0]
+        output, s = network(x, list(zip(schedule.timestep(level.sigma), labels, strict=True))), float(level.s[0])
+        return s * read_out(schedule, level, x, output)[1] - s * s * x
 
     scale = float(schedule.level(0).a)
     x = scale * (x0 + x0.new_tensor(random.uniform(-0.5, 0.5, x0.shape) * bin_width))
@@ -65,8 +62,13 @@ def flow_likelihood(
         schedule.log_sigmas[0], schedule.log_sigmas[-1], FLOW_STEPS, endpoint=False, retstep=True
     )
     for log_sigma in places:  # The midpoint rule.
-        velocity, divergence = slope(x + slope(x, log_sigma)[0] * (stride / 2), log_sigma + stride / 2)
-        x, log_density = x + velocity * stride, log_density + divergence * stride
+        middle = (x + velocity(x, log_sigma) * (stride / 2)).requires_grad_()
+        move, probe = (
+            velocity(middle, log_sigma + stride / 2) * stride,
+            x.new_tensor(random.choice([-1.0, 1.0], x.shape)),
+        )
+        log_density += probe * torch.autograd.grad(move, middle, probe)[0]  # Hutchinson's estimate of the divergence.
+        x = x + move.detach()
     return {"flow": _bits((x * x + math.log(2 * math.pi)) / 2 - log_density)}
 
 

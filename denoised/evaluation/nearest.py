@@ -19,8 +19,9 @@ def beside_nearest(samples: Tensor, dataset: Dataset, rows: int = 16) -> Tensor:
         indices = torch.cat([indices, torch.arange(first, first + len(pictures)).expand(len(samples), -1)], dim=1)
         distances, best = distances.topk(min(NEIGHBOURS, distances.shape[1]), largest=False)
         indices = indices.gather(1, best)
-    # A copy is much nearer to one picture than to the others; a plain picture is merely near to many.
-    suspects = (distances[:, 0] / distances[:, -1].clamp_min(1e-6)).argsort()[:rows]
+    # A copy is much nearer to one picture than to the others, unless the data itself repeats that picture.
+    by_contrast, by_distance = (distances[:, 0] / distances[:, -1].clamp_min(1e-6)).argsort(), distances[:, 0].argsort()
+    suspects = list(dict.fromkeys(torch.stack([by_contrast, by_distance], dim=1).flatten().tolist()))[:rows]
     return torch.stack(
         [torch.cat([samples[i, None], torch.from_numpy(dataset.images(indices[i].numpy()))]) for i in suspects]
     )

@@ -43,6 +43,7 @@ class Likelihood(BaseModel):
     method: str
     images: int
     given_class: bool
+    bit_depth: int
     bits_per_dimension: Estimate
     terms: dict[str, Estimate]
 
@@ -75,8 +76,11 @@ def evaluate(network: Network, data: Path, images: int, sampling: Sampling, shee
     if features is None:
         return Evaluation(likelihood=likelihood, quality=None)
 
-    samples = _draw(network, sampling)
-    real = features(torch.from_numpy(held_out.images(_some(held_out, max(sampling.count, 1000)))))
+    chosen = _some(held_out, max(sampling.count, 1000))
+    real = features(torch.from_numpy(held_out.images(chosen)))
+    # Classes are drawn in the data's own shares, or a perfect model would be far from unbalanced data.
+    has_classes = held_out.classes and set(held_out.classes) <= set(model.classes)
+    samples = _draw(network, sampling, _labels(model, held_out, chosen) if has_classes else None)
     drawn = features(samples)
     rows = beside_nearest(samples, _read(data, "train", model)[0])
     write_whole(sheet, drawing.sheet(rows.flatten(0, 1), columns=rows.shape[1]))
@@ -117,18 +121,21 @@ def _likelihood(model: Checkpoint, dataset: Dataset, count: int) -> Likelihood:
     """In fp32, since the lowest noise levels are finer than reduced precision."""
     measure = flow_likelihood if model.schedule.continuous else variational_bound
     chosen, size = _some(dataset, count), max(_BATCH_PIXELS // math.prod(model.shape[1:]), 1)
-    top, batches = 2**model.notes.bit_depth - 1, []
+    batches = []
     for first in track(range(0, len(chosen), size), "likelihood", console=Console(stderr=True), transient=True):
         indices = chosen[first : first + size]
         x0 = torch.from_numpy(dataset.images(indices)).to(model.unet.conv_in.weight.device)
-        x0 = levels(x0, model.notes.bit_depth) / top * 2 - 1
+        x0 = _as_served(model, x0)
         labels = _labels(model, dataset, indices)
-        batches.append(measure(drawing.plain(model.unet), model.schedule, x0, labels, top + 1, seed=first))
+        batches.append(
+            measure(drawing.plain(model.unet), model.schedule, x0, labels, 2**model.notes.bit_depth, seed=first)
+        )
     terms = {name: torch.cat([batch[name] for batch in batches]) for name in batches[0]}
     return Likelihood(
         method="probability-flow likelihood" if model.schedule.continuous else "variational bound",
         images=len(chosen),
         given_class=bool(dataset.classes),
+        bit_depth=model.notes.bit_depth,
         bits_per_dimension=_mean(torch.stack(list(terms.values())).sum(dim=0)),
         terms={name: _mean(bits) for name, bits in terms.items()} if len(terms) > 1 else {},
     )
@@ -138,12 +145,19 @@ def _mean(values: Tensor) -> Estimate:
     return Estimate(float(values.mean()), float(values.std()) / math.sqrt(len(values)) if len(values) > 1 else math.nan)
 
 
-def _draw(network: Network, sampling: Sampling) -> Tensor:
+def _draw(network: Network, sampling: Sampling, labels: list[int] | None) -> Tensor:
     model, batches = network.checkpoint, []
     for first in track(
         range(0, sampling.count, network.batch), "drawing", console=Console(stderr=True), transient=True
     ):
         seeds = range(first, min(first + network.batch, sampling.count))
         rows = drawing.start(model, sampling.table, seeds, sampling.guidance)
+        if labels:
+            rows = [row._replace(label=labels[seed % len(labels)]) for seed, row in zip(seeds, rows, strict=True)]
         batches.append(drawing.finish(network, rows, network.batch).cpu())
-    return levels(torch.cat(batches), model.notes.bit_depth) / (2**model.notes.bit_depth - 1) * 2 - 1
+    return _as_served(model, torch.cat(batches))
+
+
+def _as_served(model: Checkpoint, images: Tensor) -> Tensor:
+    """Rounded to the pixel values of the model's PNGs."""
+    return levels(images, model.notes.bit_depth) / (2**model.notes.bit_depth - 1) * 2 - 1

@@ -6,23 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from denoised.model.schedule import Floats, Level, Schedule
-
-
-def per_image(numbers: Floats, like: Tensor) -> Tensor:
-    """(N,) or (N, k) on the host -> (N, 1, 1, 1) or (k, N, 1, 1, 1) beside `like`."""
-    return like.new_tensor(numbers.T)[..., None, None, None]
-
-
-def diffuse(level: Level, x0: Tensor, noise: Tensor) -> Tensor:
-    """The forward process in closed form."""
-    return per_image(level.a, x0) * x0 + per_image(level.s, x0) * noise
-
-
-def read_out(schedule: Schedule, level: Level, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
-    """x₀ and ε from the network's output."""
-    weights, output = per_image(schedule.readout(level), x), output[:, : x.shape[1]]
-    return weights[0] * x + weights[1] * output, weights[2] * x + weights[3] * output
+from denoised.model.forward import per_image
+from denoised.model.schedule import Floats, Schedule
 
 
 def prior_term(schedule: Schedule, x0: Tensor) -> Tensor:
@@ -53,13 +38,15 @@ def reconstruction_term(schedule: Schedule, x0: Tensor, estimate: Tensor, learne
 
 
 def _log_variance(schedule: Schedule, timesteps: Floats, learned: Tensor, like: Tensor) -> Tensor:
-    """Of the reverse step. At t = 0 the posterior has no variance, so that of t = 1 stands in."""
+    """Of the reverse step. At t = 0 the posterior has no variance, so the decoder has β₀."""
     above = np.maximum(timesteps, 1)
     posterior = schedule.level(above).posterior(schedule.level(above - 1))
     small = per_image(np.log(posterior.variance), like)
-    large = per_image(np.log(np.where(timesteps > 0, posterior.beta, posterior.variance)), like)
+    large = per_image(np.log(np.where(timesteps > 0, posterior.beta, schedule.level(0).s ** 2)), like)
     if schedule.variance_type == "learned":
         return learned.clamp_min(1e-20).log()
     if schedule.variance_type == "learned_range":
         return small + (learned + 1) / 2 * (large - small)
-    return large if schedule.variance_type == "fixed_large" else small
+    return (
+        large if schedule.variance_type == "fixed_large" else torch.where(per_image(timesteps, like) > 0, small, large)
+    )

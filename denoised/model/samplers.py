@@ -34,7 +34,7 @@ def ddpm(schedule: Schedule, timesteps: Floats) -> Table:
         schedule,
         timesteps,
         estimates=from_x0,
-        clip=_clip(schedule),
+        clip=schedule.clip,
         keep=from_x,
         noise=noise,
         learned_slope=slope,
@@ -51,7 +51,7 @@ def ddim(schedule: Schedule, timesteps: Floats, eta: float = 0.0, then: Level | 
         schedule,
         timesteps,
         estimates=then.a,
-        clip=_clip(schedule),
+        clip=schedule.clip,
         epsilon=np.sqrt(then.s**2 - variance),
         noise=np.sqrt(variance),
     )
@@ -134,10 +134,6 @@ def general_table(schedule: Schedule, sampler: str, steps: int, eta: float = 0.0
 _Solver = Callable[[Schedule, Floats], Table]
 _FLOW_SOLVERS: dict[str, _Solver] = {"dpmpp": dpmpp, "unipc": unipc}
 _DIFFUSION_SOLVERS: dict[str, _Solver] = {"langevin": langevin, "sde": sde, "pc": pc}
-
-
-def _clip(schedule: Schedule) -> float:
-    return schedule.clip_sample_range if schedule.clip_sample else np.inf
 
 
 def _flow(schedule: Schedule, timesteps: Floats, weights: Floats) -> Table:

@@ -60,6 +60,11 @@ class Schedule(BaseModel):
     def learns_variance(self) -> bool:
         return self.variance_type.startswith("learned")
 
+    @property
+    def clip(self) -> float:
+        """The bound on estimates of x₀, for the samplers that follow `clip_sample`."""
+        return self.clip_sample_range if self.clip_sample else math.inf
+
     @cached_property
     def betas(self) -> Floats:
         count = self.num_train_timesteps

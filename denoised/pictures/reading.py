@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageCms, ImageOps
 
 from denoised.errors import UserError
+from denoised.pictures.png import TEXT_KEY
 
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
 MAX_PIXELS = 80_000_000
@@ -79,8 +80,9 @@ def read(source: Source, name: str, size: tuple[int, int], *, box_filter: bool =
                 raise UserError(f"{name} holds NaN or infinity")
             visible = values != image.info.get("transparency", np.nan)
             colour = fit(Image.fromarray(values)).clip(values.min(), values.max())
+            deep = TEXT_KEY not in image.info  # The service's own pictures span 16 bits, whatever its data did.
             return Picture(
-                colour,
+                colour if deep else colour / 65535,
                 fit(Image.fromarray(visible).convert("L")) / 255,
                 True,
                 not visible.all(),

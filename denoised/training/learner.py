@@ -77,7 +77,9 @@ class Learner:
         self.optimiser.zero_grad()
         loss.backward()
         if not nn.utils.clip_grad_norm_(self.unet.parameters(), 1.0, foreach=True).isfinite():
-            raise UserError(f"training diverged at step {number}; start again with a lower --learning-rate")
+            raise UserError(
+                f"training diverged at step {number}; start again in a new --out with a lower --learning-rate"
+            )
         pace = min(number / WARM_UP_STEPS, 1, math.sqrt(DECAY_FROM_STEP / number))
         self.optimiser.param_groups[0]["lr"] = self.plan.learning_rate * pace
         self.optimiser.step()

@@ -6,7 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from denoised.model.bound import diffuse, per_image, read_out, step_term
+from denoised.model.bound import step_term
+from denoised.model.forward import diffuse, per_image, read_out
 from denoised.model.schedule import Floats, Schedule
 
 

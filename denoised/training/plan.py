@@ -51,6 +51,7 @@ class Plan(BaseModel):
     batch: int
     learning_rate: float
     seed: int
+    compiled: bool
 
     def check_against(self, wishes: Wishes) -> None:
         for name, wanted in wishes.model_dump(exclude_none=True).items():
@@ -61,7 +62,9 @@ class Plan(BaseModel):
                 )
 
 
-def make_plan(wishes: Wishes, dataset: Dataset, device: torch.device, base: Checkpoint | None) -> Plan:
+def make_plan(
+    wishes: Wishes, dataset: Dataset, device: torch.device, base: Checkpoint | None, can_compile: bool = False
+) -> Plan:
     _, height, width, channels = dataset.pixels.shape
     on_gpu = device.type == "cuda"
     choices: dict[str, Any] = {
@@ -93,6 +96,7 @@ def make_plan(wishes: Wishes, dataset: Dataset, device: torch.device, base: Chec
     layout = base.unet.config.model_dump() if base else _layout(settled, min(width, height), math.gcd(width, height))
     return Plan(
         wishes=settled,
+        compiled=can_compile and min(layout["block_out_channels"]) >= 32,  # Smaller ones would not repay the minute.
         data_digest=dataset.digest,
         architecture=Architecture.model_validate(layout | shape),
         schedule=base.schedule if base else _schedule(settled, height * width * channels),

@@ -5,10 +5,12 @@ import math
 import os
 import shutil
 import signal
+import sysconfig
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 from pydantic import ValidationError
@@ -27,6 +29,8 @@ from denoised.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
 
+Value = TypeVar("Value")
+
 DEFAULT_STEPS = 20_000
 SAVE_SECONDS = 120
 
@@ -40,6 +44,8 @@ def train(data: Path, out: Path, wishes: Wishes, steps: int | None, minutes: flo
             resources.enter_context(locked(out, "another `denoised train` is writing to it"))
         learner = _prepare(data, folder, wishes, device, settings.compile)
         earlier = folder.restore(learner) if folder.has_state else 0.0
+        if len(set(_from_each_process(len(learner.losses)))) > 1:
+            raise UserError(f"the hosts' copies of {out} are at different steps; share one folder")
         if learner.losses:
             log.info("resuming at step %d", len(learner.losses))
         last_step = steps or (math.inf if minutes else DEFAULT_STEPS)
@@ -71,16 +77,20 @@ def _process_group(settings: Settings) -> Iterator[torch.device]:
 
 
 def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device, may_compile: bool) -> Learner:
-    plan = folder.read_plan()
+    plan = folder.read_plan() if folder.has_state else None  # A run that saved nothing binds no later one.
+    if len(set(_from_each_process(plan is None))) > 1:
+        raise UserError(f"to resume on several hosts, each needs {folder.path}; share it or copy it")
     if plan:
         plan.check_against(wishes)
         wishes = plan.wishes
-    base = checkpoint.load(wishes.init) if wishes.init and not folder.has_state else None
+    can_compile = may_compile and device.type == "cpu" and _has_compiler()
+    base = checkpoint.load(wishes.init) if wishes.init and not plan else None
     dataset = _read_data(data, wishes, plan.architecture.image_shape if plan else base.shape if base else None, device)
     try:
-        plan = _as_the_leader_has_it(plan or make_plan(wishes, dataset, device, base))
+        plan = plan or make_plan(wishes, dataset, device, base, can_compile)
     except ValidationError as error:
         raise UserError(f"the model cannot take this size: {describe(error)}") from error
+    plan = Plan.model_validate_json(_from_each_process(plan.model_dump_json())[0])  # Each has drawn its own seed.
     if dataset.digest != plan.data_digest:
         raise UserError(
             f"{data} is not the data that this run began with; choose another --out, with --init {folder.path}"
@@ -89,8 +99,9 @@ def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device
         raise UserError(f"--batch {plan.batch} must be a multiple of the {distributed.get_world_size()} processes")
     if _leads():
         folder.write_plan(plan)
-    compiled = may_compile and device.type == "cpu" and bool(shutil.which(os.environ.get("CXX", "g++")))
-    learner = Learner(plan, dataset, device, base, compiled and min(plan.architecture.block_out_channels) >= 32)
+    if plan.compiled and not can_compile:
+        log.warning("this run began compiled and goes on uncompiled, so its last bits will differ from an unbroken one")
+    learner = Learner(plan, dataset, device, base, plan.compiled and can_compile)
     _announce(learner)
     return learner
 
@@ -106,13 +117,17 @@ def _read_data(data: Path, wishes: Wishes, shape: tuple[int, int, int] | None, d
         return datasets.prepare(source, (wishes.size, wishes.size) if wishes.size else size, channels)
 
 
-def _as_the_leader_has_it(plan: Plan) -> Plan:
-    """Processes may have drawn different seeds."""
+def _has_compiler() -> bool:
+    return bool(shutil.which(os.environ.get("CXX", "g++"))) and Path(sysconfig.get_path("include"), "Python.h").exists()
+
+
+def _from_each_process(value: Value) -> list[Value]:
+    """In order of rank."""
     if not distributed.is_initialized():
-        return plan
-    message = [plan.model_dump_json()]
-    distributed.broadcast_object_list(message)
-    return Plan.model_validate_json(message[0])
+        return [value]
+    values = [value] * distributed.get_world_size()
+    distributed.all_gather_object(values, value)
+    return values
 
 
 def _announce(learner: Learner) -> None:
@@ -127,7 +142,8 @@ def _announce(learner: Learner) -> None:
         f"{parameters:,}",
         learner.device,
     )
-    log.info("choices: %s", ", ".join(f"{name} {value}" for name, value in plan.wishes if value is not None))
+    choices = [*plan.wishes, ("compiled", plan.compiled)]
+    log.info("choices: %s", ", ".join(f"{name} {value}" for name, value in choices if value is not None))
 
 
 def _loop(learner: Learner, folder: RunFolder, began: float, last_step: float, seconds: float) -> bool:

@@ -3,7 +3,7 @@
 const form = document.getElementById("request");
 const field = (name) => form.elements[name];
 const TEXT_FIELDS = ["model", "label", "sampler"];
-const NUMBER_FIELDS = ["n", "seed", "steps", "guidance", "eta", "strength"];
+const NUMBER_FIELDS = ["n", "seed", "steps", "guidance", "eta", "strength", "resample"];
 let cards = [];
 
 export const card = () => cards.find((card) => card.name === field("model").value);

@@ -66,22 +66,25 @@ async function follow(first) {
   }
 }
 
-async function resume(fillForm = false) {
+async function resume() {
   while (sessionStorage.getItem("job")) {
     try {
-      const kept = await api.call(sessionStorage.getItem("job"));
-      if (fillForm) form.write({ ...JSON.parse(sessionStorage.getItem("fields")), model: kept.request.model });
-      return void follow(kept);
+      return void follow(await api.call(sessionStorage.getItem("job")));
     } catch (error) {
-      if (!fillForm && error.status !== 404) {
-        await pause(1);
-        continue;
+      if (error.status === 404) {
+        sessionStorage.removeItem("job");
+        element("cancel").hidden = true;
+        return say("The last job is no longer kept.");
       }
-      sessionStorage.removeItem("job");
-      element("cancel").hidden = true;
-      return say("The last job is no longer kept.");
+      await pause(1);
     }
   }
+}
+
+async function start() {
+  await loadModels();
+  resume();
+  if (sessionStorage.getItem("fields")) form.write(JSON.parse(sessionStorage.getItem("fields")));
 }
 
 async function loadModels() {
@@ -157,4 +160,4 @@ element("remove-picture").onclick = () => (editor.close(), form.refresh());
 element("cancel").onclick = reportingErrors(cancel);
 element("copy-curl").onclick = reportingErrors(copyCurl);
 
-reportingErrors(() => loadModels().then(() => resume(true)))();
+reportingErrors(start)();

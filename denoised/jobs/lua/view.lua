@@ -13,8 +13,10 @@ local function forecast(job)
   local rank = call('ZRANK', key.line(job.origin), job.id)
   if rank then
     local front = call('ZRANGE', key.line(job.origin), 0, 0, 'WITHSCORES')[2]
-    -- Tickets still count jobs that have left the line; scale them by the share that remains.
-    local ahead = (job.ticket - front) * waiting / math.max(accepted - front, 1)
+    local length = call('ZCARD', key.line(job.origin))
+    -- Tickets give the work ahead exactly, but still count jobs that have left the line. Then they only bound it.
+    local at_most, at_least = job.ticket - front - rank, waiting - (accepted - job.ticket - (length - rank))
+    local ahead = math.min(math.max(waiting * rank / length, at_least), at_most)
     work = ahead + math.max(work, unfinished - waiting + work_left(job))
   end
   work = math.max(math.min(work, unfinished), work_left(job) * workers)
