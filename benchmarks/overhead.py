@@ -84,7 +84,7 @@ def main():
             print(f"{name:20}{statistics.median(measured):6.1f} images/s {share:5.0%}")
 
         held = rows[: 2 * network.batch]
-        saving = seconds_of(lambda: deployment.redis.hset("probe", mapping=dict(enumerate(map(freeze, held)))))
+        saving = seconds_of(lambda: deployment.redis.hset("probe", mapping=dict(enumerate(freeze(held)))))
         print(f"saving {len(held)} images' state: {saving / SAVE_SECONDS:.2%} of the time between saves")
         children = dict(zip(("Redis", "worker", "API"), psutil.Process(process.pid).children(), strict=True))
         time_routes(Client(f"http://127.0.0.1:{port}"))

@@ -6,6 +6,7 @@ import tempfile
 from functools import partial
 
 import torch
+import torch._inductor.config
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 
 from benchmarks.timing import median_seconds
@@ -27,7 +28,8 @@ def tuned_diffusers(unet, dtype, compiled):
     """(x, timestep) -> ε in reduced precision and channels-last; compiled with frozen weights."""
     unet = copy.deepcopy(unet).to(dtype, memory_format=torch.channels_last)
     if compiled:
-        unet = torch.compile(unet, dynamic=False, options={"freezing": True})
+        torch._inductor.config.freezing = True  # As an option of torch.compile, it comes too late to act.
+        unet = torch.compile(unet, dynamic=False)
     return lambda x, t: unet(x.to(dtype, memory_format=torch.channels_last), t).sample.float()
 
 

@@ -1,4 +1,7 @@
-"""Every setting and its default. Each is read from `DENOISED_<NAME>`; some also have a flag."""
+"""Every setting and its default. Each is read from `DENOISED_<NAME>`; some also have a flag.
+
+`DENOISED_CACHE_DIR` alone is read in `files`, so that the model code needs no settings.
+"""
 
 import os
 import re

@@ -153,9 +153,12 @@ def test_a_job_is_never_drawn_by_other_weights(deployment, tiny, tmp_path, undis
     eventually(lambda: len(api.get("/v1/models").json()["models"]) == 2)
     assert api.pictures(early) == undisturbed
     assert api.draw(**STEADY) != undisturbed
+    repeat = {"json": early["request"], "headers": {"Idempotency-Key": "pinned"}}
+    pinned = api.post("/v1/generate", **repeat).json()
     old.terminate()
     assert "its model was replaced" in api.ended(stranded)["error"]
     assert api.post("/v1/generate", json=early["request"]).status_code == 409
+    assert api.post("/v1/generate", **repeat).json()["id"] == pinned["id"]
 
 
 def test_a_rolling_restart_fails_no_request(deployment, tiny):

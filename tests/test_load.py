@@ -42,6 +42,14 @@ def test_under_pressure_only_downloaded_results_go(deployment, tiny):
     assert [client.get(job["urls"]["job"]).status_code for job in kept] == [200, 404] + [200] * (len(kept) - 2)
 
 
+def test_one_key_cannot_take_all_the_storage(deployment, tiny):
+    greedy = deployment.start_api(key="a", api_keys="a,b", max_stored_bytes=50_000).client
+    freeze(deployment.start_worker(tiny))
+    assert [greedy.post("/v1/generate").status_code for _ in range(20)][::19] == [202, 429]
+    Client(greedy.base_url, "b").submit(n=4)
+    assert greedy.post("/v1/generate", json={"n": 40}).status_code == 422
+
+
 def test_nothing_of_a_job_is_left_after_expiry(deployment, tiny):
     client = deployment.start_api(result_ttl_seconds=1).client
     deployment.start_worker(tiny, rig=["--fault", "nan"])

@@ -113,7 +113,7 @@ def test_a_rows_bits_depend_on_neither_its_neighbours_nor_a_resume(menu, orders)
     while not all(row.done for row in rows):
         present = [i for i, row in enumerate(rows) if orders[i][2] <= turn and not row.done]
         for i, row in zip(present, step(network, [rows[i] for i in present]) if present else [], strict=True):
-            rows[i] = thaw(freeze(row), starts[i])
+            rows[i] = row if row.done else thaw(freeze([row])[0], starts[i])
         turn += 1
     for start, row in zip(starts[:3], rows, strict=False):
         assert torch.equal(drawing.finish(network, [start])[0], row.x)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from fastapi import APIRouter, Path, Request
 from fastapi.responses import Response
+from starlette.background import BackgroundTask
 
 from denoised.app.jobs import JobId
 from denoised.app.problems import Problem, documented
@@ -36,7 +37,7 @@ async def read_image(request: Request, job_id: JobId, index: Annotated[int, Path
         raise Problem(404, f"the job's images are numbered 0 to {len(job.ready) - 1}")
     if picture is None:
         raise _not_drawn(job, f"image {index} is not drawn")
-    return _file(picture, "image/png", f"{job.seed_of(index)}.png")
+    return _file(request, job, picture, f"{job.seed_of(index)}.png", index)
 
 
 @router.get("/v1/jobs/{id}/grid.png", **_answers("image/png"))
@@ -49,7 +50,7 @@ async def read_grid(request: Request, job_id: JobId) -> Response:
 async def read_zip(request: Request, job_id: JobId) -> Response:
     """The images of a job that has ended, each as `<seed>.png`."""
     job, pictures = await _all_images(request, job_id, service_of(request).keys.reader(request))
-    return _file(await asyncio.to_thread(_zip, job, pictures), "application/zip", f"{job.id}.zip")
+    return _file(request, job, await asyncio.to_thread(_zip, job, pictures), f"{job.id}.zip")
 
 
 @router.get("/v1/jobs/{id}/preview.png", **_answers("image/png"))
@@ -76,7 +77,7 @@ async def read_preview(request: Request, job_id: JobId) -> Response:
 async def grid_response(request: Request, job_id: str, caller: Caller) -> Response:
     job, pictures = await _all_images(request, job_id, caller)
     sheet = pictures[0] if len(job.ready) == 1 else await asyncio.to_thread(_grid, job, pictures)
-    return _file(sheet, "image/png", f"{job.seed_of(0)}.png" if len(job.ready) == 1 else f"{job.id}.png")
+    return _file(request, job, sheet, f"{job.seed_of(0)}.png" if len(job.ready) == 1 else f"{job.id}.png")
 
 
 async def _all_images(request: Request, job_id: str, caller: Caller) -> tuple[Record, dict[int, bytes]]:
@@ -103,6 +104,9 @@ def _not_drawn(job: Record, what: str) -> Problem:
     return Problem(409, f"{what}: the job is {job.status}", retry_after=None if job.ended else 1)
 
 
-def _file(content: bytes, media_type: str, name: str) -> Response:
+def _file(request: Request, job: Record, content: bytes, name: str, index: int | None = None) -> Response:
+    """Once it is sent, image `index`, or else the whole job, counts as downloaded."""
     headers = {"Cache-Control": "private, max-age=3600", "Content-Disposition": f'inline; filename="{name}"'}
-    return Response(content, headers=headers, media_type=media_type)
+    media_type = "image/png" if name.endswith(".png") else "application/zip"
+    afterwards = BackgroundTask(service_of(request).desk.mark_delivered, job.id, index)
+    return Response(content, 200, headers, media_type, afterwards)

@@ -88,6 +88,8 @@ class Service:
                 if reachable:
                     log.warning("waiting for Redis: %s", error)
                 reachable = False
+            except Exception:
+                log.exception("the sweep failed")
             await asyncio.sleep(SWEEP_SECONDS)
 
 

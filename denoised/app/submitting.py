@@ -5,7 +5,6 @@ import hashlib
 import json
 import logging
 import secrets
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, TypeVar
 
@@ -18,12 +17,13 @@ from denoised.app.documents import job_response, job_url
 from denoised.app.downloads import grid_response
 from denoised.app.preferences import PREFER_PARAMETER, wait_seconds, wants_picture
 from denoised.app.problems import Problem, documented, explain
-from denoised.app.service import Service, service_of
+from denoised.app.service import service_of
+from denoised.app.uploads import Files
 from denoised.errors import UserError
 from denoised.jobs.card import Card
 from denoised.jobs.desk import Caller, NoSuchJob, Refused, Replay
 from denoised.jobs.job import Job, Record
-from denoised.jobs.request import EditRequest, GenerateRequest, Order
+from denoised.jobs.request import EditRequest, GenerateRequest
 from denoised.jobs.resolving import choose_card, resolve
 from denoised.jobs.scripts import Unreachable
 
@@ -34,6 +34,9 @@ Wish = TypeVar("Wish", bound=GenerateRequest)
 
 _REFUSALS = {
     "mismatch": (422, "this Idempotency-Key was used before with a different request"),
+    "too_long": (422, "n × steps is more work than may ever be queued; ask for less at a time"),
+    "too_large": (422, "n images may take more than the whole storage budget; ask for fewer at a time"),
+    "key_storage_full": (429, "this key has its share of storage; download or delete some of its results"),
     "retired": (503, "the model has just been replaced; try again"),
     "key_full": (429, "this key has as much work queued as it may; wait for some to finish"),
     "queue_full": (503, "the queue is full; try again later"),
@@ -65,18 +68,15 @@ async def generate(request: Request) -> Response:
     except (ValueError, RecursionError) as error:
         raise Problem(400, f'the body must be JSON, such as {{"n": 4}}: {error}') from error
     wish = _validate(request, GenerateRequest, fields)
-    return await _submit(request, owner, wish, await _card(request, wish), {})
+    return await _accept(request, owner, wish, None)
 
 
 @router.post("/v1/edit", **_operation("multipart/form-data", uploads.form_schema(), True))
 async def edit(request: Request) -> Response:
     """Queue variations of `image`, or with a `mask`, repaint part of it."""
     owner = service_of(request).keys.owner(request)
-    async with uploads.form_of(request) as (fields, image, mask):
-        wish = _validate(request, EditRequest, fields)
-        card = await _card(request, wish)
-        inputs, repaint = await uploads.prepare(image, mask, wish.repaint, card)
-    return await _submit(request, owner, wish.model_copy(update={"repaint": repaint}), card, inputs)
+    async with uploads.form_of(request) as (fields, files):
+        return await _accept(request, owner, _validate(request, EditRequest, fields), files)
 
 
 def _validate(request: Request, kind: type[Wish], fields: object) -> Wish:
@@ -99,19 +99,13 @@ async def _card(request: Request, wish: GenerateRequest) -> Card:
     return choose_card(cards, wish, service.default_model)
 
 
-async def _submit(
-    request: Request, owner: str, wish: GenerateRequest, card: Card, inputs: Mapping[str, bytes]
-) -> Response:
+async def _accept(request: Request, owner: str, wish: GenerateRequest, files: Files | None) -> Response:
     service, caller = service_of(request), Caller(owner)
-    order, replay = resolve(wish, card), _replay(request, wish, inputs)
     as_picture, seconds = wants_picture(request), wait_seconds(request)
-    _check_could_ever_fit(service, order, card)
-    try:
-        job = await service.desk.submit(secrets.token_hex(16), order, card, owner, inputs, replay)
-    except Refused as refusal:
-        status, detail = _REFUSALS[refusal.reason]
-        raise Problem(status, detail, retry_after=min(refusal.seconds, 60) if status != 422 else None) from None
-    log.info("job %s accepted: %d of %s, %s in %d steps", job.id, order.n, order.model, order.sampler, order.steps)
+    replay = await _replay(request, wish, files)
+    # A repeat gets its job even if its model has been replaced since.
+    earlier = await service.desk.replayed(owner, replay) if replay else None
+    job = earlier or await _submit(request, owner, wish, files, replay)
 
     waits = as_picture or seconds is not None
     if waits:
@@ -125,22 +119,27 @@ async def _submit(
     return response
 
 
-def _replay(request: Request, wish: GenerateRequest, inputs: Mapping[str, bytes]) -> Replay | None:
+async def _submit(
+    request: Request, owner: str, wish: GenerateRequest, files: Files | None, replay: Replay | None
+) -> Record:
+    card, inputs = await _card(request, wish), dict[str, bytes]()
+    if files and isinstance(wish, EditRequest):
+        inputs, wish.repaint = await uploads.prepare(files, wish.repaint, card)
+    order = resolve(wish, card)
+    try:
+        job = await service_of(request).desk.submit(secrets.token_hex(16), order, card, owner, inputs, replay)
+    except Refused as refusal:
+        raise Problem(*_REFUSALS[refusal.reason], retry_after=refusal.seconds and min(refusal.seconds, 60)) from None
+    log.info("job %s accepted: %d of %s, %s in %d steps", job.id, order.n, order.model, order.sampler, order.steps)
+    return job
+
+
+async def _replay(request: Request, wish: GenerateRequest, files: Files | None) -> Replay | None:
     key = request.headers.get("idempotency-key", "").strip(' "')
     if not key:
         return None
-    asked = b"".join([wish.model_dump_json(exclude_none=True).encode(), *inputs.values()])
-    return Replay(hashlib.sha256(key.encode()).hexdigest(), hashlib.sha256(asked).hexdigest())
-
-
-def _check_could_ever_fit(service: Service, order: Order, card: Card) -> None:
-    """Retrying would never help these, so they are not told to."""
-    settings = service.settings
-    most_work = min(settings.max_queued_per_key, settings.max_queued)
-    if order.n * order.evaluations_per_image > most_work:
-        raise UserError(f"n={order.n} with steps={order.steps} is more than {most_work:,} network evaluations")
-    if order.n * card.png_bytes > settings.max_stored_bytes:
-        raise UserError(f"n={order.n} images may take more than the {settings.max_stored_bytes:,} bytes of storage")
+    asked = wish.model_dump_json(exclude_none=True) + (await asyncio.to_thread(files.digest) if files else "")
+    return Replay(hashlib.sha256(key.encode()).hexdigest(), hashlib.sha256(asked.encode()).hexdigest())
 
 
 async def _wait(

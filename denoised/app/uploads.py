@@ -1,11 +1,12 @@
 """An edit's picture and mask, brought to the model's size away from the event loop."""
 
 import asyncio
+import hashlib
 import math
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import IO, Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from fastapi import Request
@@ -20,7 +21,13 @@ from denoised.pictures.reading import Picture
 # Threads of their own, so that large photos neither hold up other requests nor pile up in memory.
 _DECODERS = ThreadPoolExecutor(2, "decoder")
 
-File = IO[bytes]
+
+class Files(NamedTuple):
+    image: BinaryIO
+    mask: BinaryIO | None
+
+    def digest(self) -> str:
+        return "".join(hashlib.file_digest(file, "sha256").hexdigest() for file in self if file)  # type: ignore[arg-type]
 
 
 def form_schema() -> dict[str, Any]:
@@ -31,7 +38,7 @@ def form_schema() -> dict[str, Any]:
 
 
 @asynccontextmanager
-async def form_of(request: Request) -> AsyncIterator[tuple[dict[str, object], File, File | None]]:
+async def form_of(request: Request) -> AsyncIterator[tuple[dict[str, object], Files]]:
     """The request's fields, image and mask. A browser sends what was left blank as empty, which is unset."""
     async with request.form(max_files=4, max_fields=50) as form:
         given = [(name, value) for name, value in form.multi_items() if value != ""]
@@ -42,20 +49,16 @@ async def form_of(request: Request) -> AsyncIterator[tuple[dict[str, object], Fi
         image, mask = fields.pop("image", None), fields.pop("mask", None)
         if not isinstance(image, UploadFile) or not isinstance(mask, UploadFile | None):
             raise UserError("image and mask must be files in a multipart form, as in `curl -F image=@photo.png`")
-        yield fields, image.file, mask.file if mask else None
+        yield fields, Files(image.file, mask.file if mask else None)
 
 
-async def prepare(
-    image: File, mask: File | None, repaint: Repaint | None, card: Card
-) -> tuple[dict[str, bytes], Repaint | None]:
+async def prepare(files: Files, repaint: Repaint | None, card: Card) -> tuple[dict[str, bytes], Repaint | None]:
     """The files to store with the job, and which part of the mask they take to be repainted."""
-    return await asyncio.get_running_loop().run_in_executor(_DECODERS, _prepare, image, mask, repaint, card)
+    return await asyncio.get_running_loop().run_in_executor(_DECODERS, _prepare, files, repaint, card)
 
 
-def _prepare(
-    image: File, mask: File | None, repaint: Repaint | None, card: Card
-) -> tuple[dict[str, bytes], Repaint | None]:
-    size = card.width, card.height
+def _prepare(files: Files, repaint: Repaint | None, card: Card) -> tuple[dict[str, bytes], Repaint | None]:
+    (image, mask), size = files, (card.width, card.height)
     picture = _within_range(reading.read(image, "image", size), card)
     inputs = {"source": png.encode(png.quantise(picture.flattened(card.channels), card.bit_depth))}
     if mask is None:

@@ -62,9 +62,7 @@ def train(
     size: Annotated[int | None, typer.Option(metavar="PX", show_default=_CHOSEN)] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Stop at this step.", show_default="20000")] = None,
     minutes: Annotated[float | None, typer.Option(min=0.01, help="Stop after this long in all.")] = None,
-    schedule: Annotated[
-        Literal["linear", "cosine"] | None, typer.Option(show_default="cosine; linear for vp-sde")
-    ] = None,
+    schedule: Annotated[Literal["linear", "cosine"] | None, typer.Option(show_default="linear")] = None,
     prediction: Annotated[Literal["epsilon", "v"] | None, typer.Option(show_default="v")] = None,
     init: Annotated[str | None, typer.Option(metavar="M", help="Fine-tune this model.")] = None,
     classes: Annotated[
@@ -115,7 +113,7 @@ def evaluate(
     from denoised.model.network import load_network
     from denoised.model.repertoire import Repertoire
     from denoised.settings import parse_model, read_settings
-    from denoised.worker.served import card_of
+    from denoised.worker.cards import card_of
 
     try:
         request = GenerateRequest.model_validate({"sampler": sampler, "steps": steps, "guidance": guidance})

@@ -4,7 +4,8 @@ import asyncio
 import json
 import secrets
 from collections.abc import Mapping
-from typing import Any, Literal, NamedTuple
+from contextlib import suppress
+from typing import Any, NamedTuple
 
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
@@ -36,11 +37,9 @@ class Replay(NamedTuple):
 
 
 class Refused(Exception):
-    def __init__(
-        self,
-        reason: Literal["mismatch", "retired", "key_full", "queue_full", "storage_full"],
-        seconds: int = 1,
-    ) -> None:
+    """`reason` is one of the outcomes of submit.lua; `seconds` is how long to wait, if waiting can help."""
+
+    def __init__(self, reason: str, seconds: int | None = None) -> None:
         self.reason, self.seconds = reason, seconds
 
 
@@ -98,10 +97,15 @@ class Desk:
         if replay:
             job |= {"replay": f"{owner}:{replay.key}", "digest": replay.request}
         limits = self._settings.model_dump(include={"max_queued_per_key", "max_queued", "max_stored_bytes"})
+        limits["several_keys"] = len(self._settings.api_keys) > 1
         outcome, *rest = await self._run("submit", payload, *inputs.values(), job=job, inputs=[*inputs], **limits)
         if outcome != b"accepted":
             raise Refused(outcome.decode(), *rest)
         return Record.model_validate_json(rest[0])
+
+    async def replayed(self, owner: str, replay: Replay) -> Record | None:
+        reply = await self._run("replay", replay=f"{owner}:{replay.key}", digest=replay.request)
+        return Record.model_validate_json(reply) if reply else None
 
     async def read(self, job_id: str, caller: Caller) -> Record:
         return Record.model_validate_json(await self._on_job("read", job_id, caller))
@@ -113,9 +117,14 @@ class Desk:
     async def download(
         self, job_id: str, caller: Caller, index: int | None = None
     ) -> tuple[Record, list[bytes | None]]:
-        """One image, or all those of a job that has ended. They then count as downloaded."""
+        """One image, or all those of a job that has ended."""
         record, *pngs = await self._on_job("download", job_id, caller, index=index)
         return Record.model_validate_json(record), pngs
+
+    async def mark_delivered(self, job_id: str, index: int | None = None) -> None:
+        """A job whose images have all been delivered may be evicted. If this is lost, it merely stays."""
+        with suppress(scripts.Unreachable):
+            await self._run("delivered", id=job_id, index=index)
 
     async def preview(self, job_id: str, caller: Caller) -> tuple[Record, bool, list[bytes | None]]:
         """Each image or its latest estimate, and whether those are current. Asking starts the previews."""

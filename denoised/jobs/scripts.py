@@ -1,6 +1,7 @@
 """Each operation on jobs is one Lua script, so it is atomic, and the API and workers share its logic."""
 
 import json
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -60,4 +61,6 @@ def reaching_redis() -> Iterator[None]:
     try:
         yield
     except (redis.RedisError, OSError) as error:
+        if "user_script" in str(error) and not re.search("OOM|MISCONF|read.?only", str(error), re.IGNORECASE):
+            raise  # A fault in a script, which no waiting will mend.
         raise Unreachable(str(error) or "it did not answer in time") from error

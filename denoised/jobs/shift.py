@@ -104,7 +104,7 @@ class Shift:
         )
 
     def sign_off(self) -> None:
-        self._run("heartbeat", leaving=True)
+        self._run("sign_off")
 
     def host_has_worker(self) -> bool:
         return socket.gethostname().encode() in self._run("hosts")

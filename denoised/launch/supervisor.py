@@ -74,7 +74,7 @@ class Supervisor:
         while not self._interruptions:
             for child in self._children:
                 if child.process and (status := child.process.poll()) is not None:
-                    if status == EXIT_UNUSABLE:
+                    if status == EXIT_UNUSABLE and not child.due_at:  # Once it has run, the others go on regardless.
                         return status
                     self._schedule_restart(child, status)
                 if child.process is None and time.monotonic() >= child.due_at:

@@ -1,12 +1,18 @@
 """Which of a repository's files make up a model, and fetching only those."""
 
+import logging
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from urllib.parse import quote
 
 import huggingface_hub
 from huggingface_hub import errors
 
 from denoised.errors import UserError
+from denoised.files import cache_dir, write_whole
+
+log = logging.getLogger(__name__)
 
 WEIGHT_FILES = [f"diffusion_pytorch_model{v}.{kind}" for v in ("", ".fp16") for kind in ("safetensors", "bin")]
 SCHEDULE_FILES = ["scheduler/scheduler_config.json", "scheduler_config.json"]
@@ -20,11 +26,25 @@ def choose_weights(exists: Callable[[str], bool]) -> str | None:
 
 
 def download(source: str) -> Path:
-    """Return the cached snapshot of `owner/name[@revision]`. The network is asked only if there is none."""
+    """Return the snapshot of `owner/name[@revision]`. Once it has been fetched whole, the network is not asked."""
     repository, _, named_revision = source.partition("@")
     revision = named_revision or None
+    receipt = cache_dir() / "downloads" / quote(source, safe="")
     try:
-        return _cached(repository, revision) or _fetch(repository, revision)
+        snapshot = _cached(repository, revision)
+        if snapshot and receipt.exists() and receipt.read_text() == str(snapshot):
+            return snapshot
+        try:
+            snapshot = _fetch(repository, revision)
+        except Exception as error:
+            if snapshot is None:
+                raise
+            # Another library filled the cache, and may have left out files that only denoised reads.
+            log.warning("using the cached %s as it is, since the Hub cannot be asked: %.100s", source, error)
+            return snapshot
+        with suppress(OSError):
+            write_whole(receipt, str(snapshot).encode())
+        return snapshot
     except errors.HFValidationError as error:
         raise UserError(f"{source} is neither a folder nor a Hub id such as google/ddpm-cifar10-32") from error
     except errors.RevisionNotFoundError as error:
@@ -39,8 +59,6 @@ def download(source: str) -> Path:
 
 
 def _cached(repository: str, revision: str | None) -> Path | None:
-    """The weights come last in a download, so with them and a schedule the snapshot is whole."""
-
     def find(name: str) -> Path | None:
         path = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
         return Path(path) if isinstance(path, str) else None

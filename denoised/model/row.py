@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import safetensors.torch
@@ -73,13 +74,23 @@ def begin(
     ]
 
 
-def freeze(row: Row) -> bytes:
-    tensors = {
-        "position": torch.tensor([STATE_FORMAT, row.step]),
-        "planes": torch.stack([row.x, row.estimate, *row.history]).cpu(),
-        "generator": row.generator,
-    }
-    return safetensors.torch.save(tensors)
+def on_host(planes: Sequence[Tensor]) -> Sequence[Tensor]:
+    """In one transfer, since each one from a GPU waits for all the work queued before it."""
+    return torch.stack(list(planes)).cpu().unbind() if planes and not planes[0].is_cpu else planes
+
+
+def freeze(rows: Sequence[Row]) -> list[bytes]:
+    planes = iter(on_host([plane for row in rows for plane in (row.x, row.estimate, *row.history)]))
+    return [
+        safetensors.torch.save(
+            {
+                "position": torch.tensor([STATE_FORMAT, row.step]),
+                "planes": torch.stack(list(islice(planes, 2 + len(row.history)))),
+                "generator": row.generator,
+            }
+        )
+        for row in rows
+    ]
 
 
 def thaw(state: bytes, start: Row) -> Row:
@@ -91,6 +102,6 @@ def thaw(state: bytes, start: Row) -> Row:
         generator = tensors["generator"]
     except (safetensors.SafetensorError, KeyError, ValueError):
         return start
-    if version != STATE_FORMAT:
+    if version != STATE_FORMAT or not 0 <= step < len(start.recipe.table):
         return start
     return start._replace(step=step, x=x, estimate=estimate, history=tuple(history), generator=generator)

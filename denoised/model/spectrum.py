@@ -7,15 +7,14 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from denoised.model.tiles import first_rows
+
 OFFSET_FREQUENCIES = 3  # The constant term is a 3×3 spectrum: the layout that all pictures share.
 _BAND_EDGES = (0.5, 1.5, 2.5, 4, 6, 9, 13, 19, 27, 54, 108)  # In half cycles across the picture.
 
 
 class Spectrum:
-    """An orthonormal cosine transform over channels, rows and columns.
-
-    It runs in float64, so that a library's choice of kernel for a batch size is lost in rounding to float32.
-    """
+    """An orthonormal cosine transform over channels, rows and columns."""
 
     def __init__(self, shape: tuple[int, int, int], device: torch.device) -> None:
         self._channels, self._rows, self._columns = (_cosines(size).to(device) for size in shape)
@@ -56,9 +55,11 @@ spectrum_of = cache(Spectrum)
 def _cosines(size: int) -> Tensor:
     ranks = torch.arange(size, dtype=torch.float64)
     basis = torch.cos(math.pi / size * ranks[:, None] * (ranks + 0.5))
-    return basis / basis.norm(dim=1, keepdim=True)
+    return (basis / basis.norm(dim=1, keepdim=True)).float()
 
 
 def _transform(x: Tensor, channels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    planes = rows @ (x.double() @ columns.T)
-    return (channels @ planes.flatten(2)).view_as(x).float()
+    """In tiles of a fixed size, like the network, so that a row's bits do not depend on the batch."""
+    size = 8 if x.is_cpu else 64
+    tiles = [channels @ (rows @ (first_rows(size, tile) @ columns.T)).flatten(2) for tile in x.split(size)]
+    return torch.cat(tiles)[: len(x)].view_as(x)

@@ -1,7 +1,7 @@
 """The one step function: it advances rows of any mix of samplers and steps with one network call.
 
 Every operation is elementwise and separately rounded (no fused multiply-add, no sum whose order a library
-chooses), so a row's bits do not depend on its neighbours.
+chooses) or runs on fixed tiles, so a row's bits do not depend on its neighbours.
 """
 
 from collections import defaultdict

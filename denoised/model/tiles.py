@@ -45,8 +45,9 @@ class Tiles:
     def _in_turn(self, x: Tensor, condition: Tensor) -> Tensor:
         outputs = []
         while rows := len(x):
-            tile = max((size for size in self.programs if size <= rows), default=min(self.programs))
-            outputs.append(self.programs[tile](_first(tile, x), _first(tile, condition))[:rows])
+            # Padding the large tile beats more than a few calls of the small one.
+            tile = max(self.programs) if rows >= min(max(self.programs), 4) else min(self.programs)
+            outputs.append(self.programs[tile](first_rows(tile, x), first_rows(tile, condition))[:rows])
             x, condition = x[tile:], condition[tile:]
         return torch.cat(outputs)
 
@@ -74,7 +75,7 @@ class CudaGraph:
         return self._output.clone()
 
 
-def _first(rows: int, tensor: Tensor) -> Tensor:
+def first_rows(rows: int, tensor: Tensor) -> Tensor:
     """The first `rows` rows, padded with zeros if there are fewer."""
     missing = rows - len(tensor)
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing > 0 else tensor[:rows]

@@ -84,7 +84,7 @@ def read(source: Source, name: str, size: tuple[int, int], *, box_filter: bool =
             return Picture(
                 colour if deep else colour / 65535,
                 fit(Image.fromarray(visible).convert("L")) / 255,
-                True,
+                deep,
                 not visible.all(),
                 original_size,
             )

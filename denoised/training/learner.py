@@ -19,11 +19,12 @@ from denoised.model.fusion import fold_norms
 from denoised.model.layers import Resnet
 from denoised.model.unet import UNet
 from denoised.training import objective
+from denoised.training.optimiser import Optimiser
 from denoised.training.plan import Plan
 
 LABEL_DROPOUT = 0.1
-WARM_UP_STEPS = 100
-DECAY_FROM_STEP = 2000  # Then as 1/√step, which needs no knowledge of when the run will end.
+WARM_UP_STEPS = 50
+DECAY_FROM_STEP = 1000  # Then as 1/√step, which needs no knowledge of when the run will end.
 AVERAGE_POWER = 12  # Step t weighs t¹² in the average, so it spans the last tenth or so of any run.
 
 
@@ -55,7 +56,7 @@ class Learner:
         self.plan, self.dataset, self.device = plan, dataset, device
         self.unet = _initial_unet(plan, base).to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.average = copy.deepcopy(self.unet).eval().requires_grad_(False)
-        self.optimiser = torch.optim.Adam(self.unet.parameters(), betas=(0.9, 0.99), fused=True)
+        self.optimiser = Optimiser(self.unet)
         self.losses: list[float] = []
         self._network: nn.Module = _Conditioned(self.unet, plan.wishes.precision == "bf16", compiled)
         self._rank, self._ranks = 0, 1
@@ -74,15 +75,14 @@ class Learner:
         x0, labels, timesteps, noise = self._batch(number)
         times = x0.new_tensor(timesteps)
         loss = objective.loss(self.plan.schedule, lambda x: self._network(x, times, labels), x0, timesteps, noise)
-        self.optimiser.zero_grad()
+        self.unet.zero_grad()
         loss.backward()
         if not nn.utils.clip_grad_norm_(self.unet.parameters(), 1.0, foreach=True).isfinite():
             raise UserError(
                 f"training diverged at step {number}; start again in a new --out with a lower --learning-rate"
             )
         pace = min(number / WARM_UP_STEPS, 1, math.sqrt(DECAY_FROM_STEP / number))
-        self.optimiser.param_groups[0]["lr"] = self.plan.learning_rate * pace
-        self.optimiser.step()
+        self.optimiser.step(self.plan.learning_rate * pace)
         with torch.no_grad():  # Karras et al. 2024, eq. 2
             share = 1 - (1 - 1 / number) ** (AVERAGE_POWER + 1)
             torch._foreach_lerp_(list(self.average.parameters()), list(self.unet.parameters()), share)
@@ -91,7 +91,7 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         tensors = {"losses": torch.tensor(self.losses)}
         for (name, weight), average in zip(self.unet.named_parameters(), self.average.parameters(), strict=True):
-            parts = {"weight": weight, "average": average, **self.optimiser.state[weight]}
+            parts = {"weight": weight, "average": average, **self.optimiser.state_of(weight)}
             tensors |= {f"{part}/{name}": tensor.detach().cpu().contiguous() for part, tensor in parts.items()}
         return tensors
 
@@ -101,9 +101,11 @@ class Learner:
         for (name, weight), average in zip(self.unet.named_parameters(), self.average.parameters(), strict=True):
             weight.copy_(tensors[f"weight/{name}"])
             average.copy_(tensors[f"average/{name}"])
-            # The fused optimiser reads moments in the weight's own memory layout.
-            moments = {m: torch.empty_like(weight).copy_(tensors[f"{m}/{name}"]) for m in ("exp_avg", "exp_avg_sq")}
-            self.optimiser.state[weight] = moments | {"step": tensors[f"step/{name}"].to(self.device, copy=True)}
+            for part in ("step", "exp_avg", "exp_avg_sq", "momentum_buffer"):
+                if (saved := tensors.get(f"{part}/{name}")) is not None:
+                    # Fused Adam reads its moments in the weight's own memory layout.
+                    like = weight if saved.shape == weight.shape else saved
+                    self.optimiser.state_of(weight)[part] = torch.empty_like(like, device=self.device).copy_(saved)
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         return np.random.default_rng([self.plan.seed, 0, epoch]).permutation(len(self.dataset))

@@ -15,7 +15,7 @@ from denoised.model.devices import native_precision
 from denoised.model.schedule import Process, Schedule
 from denoised.model.timesteps import HIGHEST_SIGMA
 
-GUIDANCE = 2.0
+GUIDANCE = 3.0
 LADDER_LEVELS = 200
 _BETAS = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 _PREDICTIONS = {"epsilon": "epsilon", "v": "v_prediction"}
@@ -84,7 +84,7 @@ def make_plan(
             "width": unet_width,
             "learning_rate": 0.064 / max(unet_width, 32),
         }
-        choices["schedule"] = {"ddpm": "cosine", "vp-sde": "linear"}.get(process)
+        choices["schedule"] = "linear" if process in ("ddpm", "vp-sde") else None
     else:
         if fixed := wishes.model_dump(include={"process", "schedule", "prediction", "width"}, exclude_none=True):
             raise UserError(f"--{next(iter(fixed))} cannot be given with --init, which keeps the model's own")
@@ -124,6 +124,8 @@ def _layout(wishes: Wishes, side: int, common_divisor: int) -> dict[str, Any]:
         "up_block_types": ["UpBlock2D"] * levels,
         "layers_per_block": 1 if wishes.width < 64 else 2,
         "attention_head_dim": None,
+        "resnet_time_scale_shift": "scale_shift",
+        "attn_norm_num_groups": 1,
         "norm_num_groups": math.gcd(wishes.width // 4, 32),
     }
 

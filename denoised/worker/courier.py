@@ -23,6 +23,7 @@ class Courier:
     def __init__(self, shift: Shift, models: Sequence[ServedModel], admit: Callable[[Holding], None]) -> None:
         self._shift, self._models, self._admit = shift, models, admit
         self.held: dict[str, Holding] = {}
+        self.busy_since: float | None = None
         self._bell = threading.Event()
         self._may_claim = self._stopping = False
         self._reported_at = 0.0
@@ -41,6 +42,7 @@ class Courier:
         while not self._stopping:
             self._bell.wait(REPORT_SECONDS if self.held else None)
             self._bell.clear()
+            self.busy_since = time.monotonic()
             try:
                 self._report_progress()
                 if self._may_claim and not self._stopping:
@@ -48,6 +50,7 @@ class Courier:
                     self._claim()
             except Unreachable:
                 time.sleep(RETRY_SECONDS)  # The engines go on, and nothing is forgotten until Redis has it.
+            self.busy_since = None
         self._hand_everything_back()
 
     def _report_progress(self) -> None:
@@ -92,6 +95,7 @@ class Courier:
             except Unreachable:
                 if self._stopping:
                     return
+                self.busy_since = time.monotonic()  # Waiting for Redis is no hang.
                 time.sleep(RETRY_SECONDS)
 
     def _hold(self, model: ServedModel, claim: Claim) -> Holding | None:

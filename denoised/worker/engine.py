@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from itertools import count, repeat
 
+from denoised.model.row import on_host
 from denoised.model.step import Denoiser, step
 from denoised.worker.task import Task
 
@@ -15,7 +16,7 @@ class Engine:
     """Images of different jobs, samplers and steps share each network call, and join and leave at any step."""
 
     def __init__(self, network: Denoiser, batch: int) -> None:
-        self.network, self.batch = network, batch
+        self.network, self.batch, self.full_batch = network, batch, batch
         self.tasks: list[Task] = []
         self.totals = {"evaluations": 0, "slots": 0}
         self.rate = 0.0  # Evaluations a second of late, while there was work.
@@ -33,11 +34,14 @@ class Engine:
         shares = self._share_slots()
         picked = [(task, index, row) for task, images in shares.items() for index, row in task.take(images)]
         stepped = step(self.network, [row for _, _, row in picked]) if picked else []
+        done = [i for i, row in enumerate(stepped) if row.done]
+        for i, x in zip(done, on_host([stepped[i].x for i in done]), strict=True):
+            stepped[i] = stepped[i]._replace(x=x)
         for (task, index, _), row in zip(picked, stepped, strict=True):
             task.put(index, row)
         self.tasks = [task for task in self.tasks if task.images_left and not task.dropped]
         self._account(sum(images * task.recipe.evaluations for task, images in shares.items()))
-        return any(row.done for row in stepped)
+        return bool(done)
 
     def _share_slots(self) -> Counter[Task]:
         """Deal slots round the groups, and each group's round its tasks; whoever waited longest goes first."""

@@ -3,7 +3,7 @@
 import time
 
 from denoised.jobs.shift import Claim, Report, Verdict
-from denoised.model.row import freeze
+from denoised.model.row import freeze, on_host
 from denoised.worker.served import ServedModel
 
 SAVE_SECONDS = 4  # The most work that a dead worker loses.
@@ -28,16 +28,17 @@ class Holding:
     def report(self, hand_back: bool = False) -> Report:
         now = time.monotonic()
         # In this order, a row that finishes meanwhile is seen twice rather than never.
-        rows = self.task.rows.copy()
+        rows = {index: row for index, row in self.task.rows.copy().items() if row.step}
         self._encode_finished()
         done = self.order.n * self.order.evaluations_per_image - self.task.work_left
         report = Report(self.claim, done, self._unsent, error=self._error, hand_back=hand_back)
         if hand_back or now - self._saved_at >= SAVE_SECONDS:
             # Only new progress counts: saving clears a job of suspicion.
-            states = {index: freeze(row) for index, row in rows.items() if row.step}
-            report.states = {i: state for i, state in states.items() if state != self.claim.state(i)}
+            states = zip(rows, freeze(list(rows.values())), strict=True)
+            report.states = {i: state for i, state in states if state != self.claim.state(i)}
         if self._wants_previews and now - self._previewed_at >= PREVIEW_SECONDS:
-            report.previews = {index: self.model.preview(row) for index, row in rows.items() if row.step}
+            estimates = on_host([row.estimate for row in rows.values()])
+            report.previews = dict(zip(rows, map(self.model.preview, estimates), strict=True))
             self._previewed_at = now
         return report
 

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 HEARTBEAT_SECONDS = 1
 OUT_OF_MEMORY_TRIES = 20
+REGROW_SECONDS = 30
 
 
 def load(spec: ModelSpec, settings: Settings) -> ServedModel:
@@ -49,6 +50,7 @@ class Worker:
         self._courier = Courier(self._shift, models, self._inbox.put)
         self._turn_began: float | None = None
         self._failed_allocations = 0
+        self._resized_at = 0.0
         self._left = threading.Event()
 
     def run(self) -> int:
@@ -85,16 +87,21 @@ class Worker:
             if engine.turn():
                 self._courier.wake()
             self._failed_allocations = 0
+            if engine.batch < engine.full_batch and time.monotonic() - self._resized_at > REGROW_SECONDS:
+                self._resize(engine, min(2 * engine.batch, engine.full_batch))
         except (RuntimeError, MemoryError) as error:
             if not is_out_of_memory(error):
                 raise
             self._failed_allocations += 1
-            engine.batch = max(engine.batch // 2, 1)
+            self._resize(engine, max(engine.batch // 2, 1))
             log.warning("out of memory: trying again with batches of %d", engine.batch)
             torch.cuda.empty_cache()
             time.sleep(RETRY_SECONDS)
         finally:
             self._turn_began = None
+
+    def _resize(self, engine: Engine, batch: int) -> None:
+        engine.batch, self._resized_at = batch, time.monotonic()
 
     def _beat(self) -> None:
         reachable = None
@@ -125,7 +132,7 @@ class Worker:
 
     def _watch(self) -> None:
         while not self._left.wait(HEARTBEAT_SECONDS):
-            began = self._turn_began
+            began = min(filter(None, (self._turn_began, self._courier.busy_since)), default=None)
             if began and time.monotonic() - began > self._settings.watchdog_seconds:
                 log.critical("a step has hung for %g s; exiting", self._settings.watchdog_seconds)
                 os._exit(1)

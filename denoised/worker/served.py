@@ -1,4 +1,4 @@
-"""A loaded model: its card, its engine, and how an order becomes rows and rows become PNGs."""
+"""A loaded model: its engine, and how an order becomes rows and rows become PNGs."""
 
 from collections.abc import Sequence
 
@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from denoised.jobs.card import Card, Defaults, Fitted, StepRange
 from denoised.jobs.request import Order
 from denoised.jobs.shift import Claim
-from denoised.model.repertoire import BEST_GENERAL_SAMPLER, Repertoire
+from denoised.model.repertoire import Repertoire
 from denoised.model.row import Recipe, Row, begin, thaw
 from denoised.model.step import Denoiser
 from denoised.pictures import png
+from denoised.worker.cards import card_of
 from denoised.worker.engine import Engine
 from denoised.worker.task import Task
 
@@ -60,8 +60,8 @@ class ServedModel:
         request = order.model_dump() | {"n": 1, "seed": order.seed_of(index)}
         return self._encode(values, {"request": request, "precision": self._precision, "device": self._device.type})
 
-    def preview(self, row: Row) -> bytes:
-        return self._encode(np.nan_to_num(row.estimate.cpu().numpy()), None)
+    def preview(self, estimate: Tensor) -> bytes:
+        return self._encode(np.nan_to_num(estimate.numpy()), None)
 
     def _encode(self, values: np.ndarray, provenance: dict[str, object] | None) -> bytes:
         return png.encode(png.quantise(values.transpose(1, 2, 0) / 2 + 0.5, self.card.bit_depth), provenance)
@@ -79,36 +79,3 @@ class ServedModel:
 
     def _planes(self, file: bytes) -> Tensor:
         return torch.from_numpy(png.decode(file).astype(np.float32)).permute(2, 0, 1).to(self._device)
-
-
-def card_of(name: str, repertoire: Repertoire) -> Card:
-    checkpoint, calibration = repertoire.checkpoint, repertoire.calibration
-    steps = {
-        sampler: StepRange(min=fewest, default=default, max=most)
-        for sampler, (fewest, default, most) in repertoire.general_samplers.items()
-    }
-    sampler, fitted = BEST_GENERAL_SAMPLER, None
-    if calibration and (counts := repertoire.fitted_steps):
-        steps["fitted"] = StepRange(min=min(counts), default=calibration.default_steps or max(counts), max=max(counts))
-        fitted = Fitted(steps=counts, guidance=calibration.guidance)
-        sampler = "fitted" if calibration.default_steps else sampler
-    channels, height, width = checkpoint.shape
-    return Card(
-        name=name,
-        fingerprint=repertoire.fingerprint,
-        width=width,
-        height=height,
-        channels=channels,
-        bit_depth=checkpoint.notes.bit_depth,
-        value_range=checkpoint.notes.value_range,
-        classes=list(checkpoint.classes),
-        samplers=list(steps),
-        steps=steps,
-        fitted=fitted,
-        defaults=Defaults(
-            sampler=sampler,
-            steps=steps[sampler].default,
-            general_sampler=BEST_GENERAL_SAMPLER,
-            guidance=None if checkpoint.null_label is None else checkpoint.notes.guidance,
-        ),
-    )

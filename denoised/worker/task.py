@@ -35,8 +35,9 @@ class Task:
 
     def put(self, index: int, row: Row) -> None:
         self.work_left -= self.recipe.evaluations
-        self.rows[index] = row
         if row.done:
             self.finished.append((index, row.x))
             self.images_left -= 1
             del self.rows[index]
+        else:
+            self.rows[index] = row

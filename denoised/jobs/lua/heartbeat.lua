@@ -1,8 +1,6 @@
--- Keep a worker, its cards and its leases alive; or, when it is leaving, sign it off.
+-- Keep a worker, its cards and its leases alive.
 
 local worker = key.worker(args.worker)
-if args.leaving then return call('DEL', worker) end
-
 for name, value in pairs(args.details) do call('HSET', worker, name, value) end
 call('HSETNX', worker, 'state', 'idle')
 call('PEXPIRE', worker, LEASE_MS)

@@ -23,12 +23,19 @@ local function load_job(id)
   return job
 end
 
+local function has_expired(job) return job.expires and tonumber(job.expires) <= now end
+
 local function load_owned()
   local job = load_job(args.id)
-  if not job or (job.expires and tonumber(job.expires) <= now) then return nil end
+  if not job or has_expired(job) then return nil end
   -- Digests are compared, so the time taken says nothing about the token.
   local by_token = args.token and job.token and redis.sha1hex(args.token) == redis.sha1hex(job.token)
   if by_token or job.owner == args.owner then return job end
+end
+
+local function load_replay(name)
+  local job = name and load_job(call('GET', key.replay(name)) or '')
+  return job and not has_expired(job) and job
 end
 
 local function work_left(job) return job.total - job.done end
@@ -71,9 +78,15 @@ local function hand_back(job, uses_attempt)
   announce(job, 'moved')
 end
 
+local function charge(job, name, amount)
+  call('HINCRBY', key.usage, name, amount)
+  call('HINCRBY', key.usage, name .. ':' .. job.owner, amount)
+end
+
+-- A job's bytes are firm until then.
 local function offer_for_eviction(job)
   if job.expires and job.fetched == job.ready and (job.status == 'canceled' or job.ready:find('1')) then
-    call('ZADD', key.fetched, 'NX', now, job.id)
+    if call('ZADD', key.fetched, 'NX', now, job.id) == 1 then charge(job, 'firm', 0 - job.bytes) end
   end
 end
 
@@ -86,8 +99,8 @@ local function end_job(job, status, reason)
   end
   call('DEL', key.scratch(job.id))
   call('HINCRBY', key.usage, 'bytes', bytes - job.bytes)
-  call('HINCRBY', key.usage, 'work', 0 - job.total)
-  call('HINCRBY', key.usage, 'work:' .. job.owner, 0 - job.total)
+  charge(job, 'firm', bytes - job.bytes)
+  charge(job, 'work', 0 - job.total)
   call('HINCRBY', key.tally(job.origin), 'unfinished', 0 - work_left(job))
 
   job.status, job.bytes, job.expires = status, bytes, now + (tonumber(job.result_ttl) or 0)
@@ -103,9 +116,9 @@ end
 
 local function remove(id)
   call('ZREM', key.expiring, id)
-  call('ZREM', key.fetched, id)
-  local job = load_job(id)
+  local was_firm, job = call('ZREM', key.fetched, id) == 0, load_job(id)
   if not job then return end
+  if was_firm then charge(job, 'firm', 0 - job.bytes) end
   call('DEL', key.job(id), key.images(id))
   call('ZREM', key[job.status](job.origin), id)
   call('ZREM', key.owned(job.owner), id)

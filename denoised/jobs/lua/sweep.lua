@@ -1,6 +1,9 @@
--- Housekeeping that every API and worker runs each second: recover jobs, retire models, expire results.
+-- Housekeeping that every API and worker runs each second: expire results, recover jobs, retire models.
 
 local MOST_PER_SWEEP = 1000
+
+-- First, because a Redis that is out of memory lets a script write only once it has deleted.
+for _, id in ipairs(call('ZRANGEBYSCORE', key.expiring, 0, now, 'LIMIT', 0, MOST_PER_SWEEP)) do remove(id) end
 
 -- If nobody reached Redis for a while, lapsed leases say nothing about their workers.
 if call('EXISTS', key.pulse) == 0 then call('SET', key.reachable_since, now) end
@@ -41,14 +44,14 @@ local function model_of(version) return version:match('^(.*)@') end
 
 local function why_retired(version)
   if live_crew(version) > 0 then return nil end
-  local unserved_since = tonumber(call('ZSCORE', key.last_seen, version))
+  local unserved_since = math.max(call('ZSCORE', key.last_seen, version), reachable_since)  -- Downtime is excused.
   for _, other in ipairs(call('ZRANGEBYSCORE', key.first_seen, 0, now - args.replaced_model_seconds)) do
     if model_of(other) == model_of(version) and live_crew(other) > 0
         and now - unserved_since > args.replaced_model_seconds then
       return 'its model was replaced by ' .. other .. ', and no worker serves ' .. version .. ' any more'
     end
   end
-  if now - math.max(unserved_since, reachable_since) > args.abandoned_model_seconds then
+  if now - unserved_since > args.abandoned_model_seconds then
     return 'no worker has served ' .. version .. ' for a day'
   end
 end
@@ -80,5 +83,4 @@ for _, version in ipairs(settled and call('HKEYS', key.cards) or {}) do
   if reason then retire(version, queues, reason) end
 end
 
-for _, id in ipairs(call('ZRANGEBYSCORE', key.expiring, 0, now, 'LIMIT', 0, MOST_PER_SWEEP)) do remove(id) end
 return recovered

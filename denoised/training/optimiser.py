@@ -1,0 +1,36 @@
+"""Muon (Jordan et al. 2024) for the hidden convolutions, Adam for the rest."""
+
+import torch
+from torch import Tensor, nn
+
+from denoised.model.unet import UNet
+
+MUON_RATE_FACTOR = 2
+
+
+class Optimiser:
+    def __init__(self, unet: UNet) -> None:
+        convolutions = [module for module in unet.modules() if isinstance(module, nn.Conv2d)]
+        kernels = [conv.weight for conv in convolutions if conv not in (unet.conv_in, unet.conv_out)]
+        self._matrices = {kernel: _as_matrix(kernel.detach()) for kernel in kernels}
+        self._muon = torch.optim.Muon(list(self._matrices.values()), weight_decay=0, adjust_lr_fn="match_rms_adamw")
+        others = [weight for weight in unet.parameters() if weight not in self._matrices]
+        self._adam = torch.optim.Adam(others, betas=(0.9, 0.99), fused=True)
+
+    def step(self, learning_rate: float) -> None:
+        self._adam.param_groups[0]["lr"] = learning_rate
+        self._muon.param_groups[0]["lr"] = learning_rate * MUON_RATE_FACTOR
+        for kernel, matrix in self._matrices.items():
+            assert kernel.grad is not None
+            matrix.grad = _as_matrix(kernel.grad)
+        self._adam.step()
+        self._muon.step()
+
+    def state_of(self, weight: nn.Parameter) -> dict[str, Tensor]:
+        """The optimiser's own dictionary, to be saved or filled."""
+        return self._muon.state[self._matrices[weight]] if weight in self._matrices else self._adam.state[weight]
+
+
+def _as_matrix(kernel: Tensor) -> Tensor:
+    """A view of a channels-last kernel, with a row for each output channel."""
+    return kernel.permute(0, 2, 3, 1).view(len(kernel), -1)

@@ -1,0 +1,37 @@
+"""Describe a loaded model to the API."""
+
+from denoised.jobs.card import Card, Defaults, Fitted, StepRange
+from denoised.model.repertoire import BEST_GENERAL_SAMPLER, Repertoire
+
+
+def card_of(name: str, repertoire: Repertoire) -> Card:
+    checkpoint, calibration = repertoire.checkpoint, repertoire.calibration
+    steps = {
+        sampler: StepRange(min=fewest, default=default, max=most)
+        for sampler, (fewest, default, most) in repertoire.general_samplers.items()
+    }
+    sampler, fitted = BEST_GENERAL_SAMPLER, None
+    if calibration and (counts := repertoire.fitted_steps):
+        steps["fitted"] = StepRange(min=min(counts), default=calibration.default_steps or max(counts), max=max(counts))
+        fitted = Fitted(steps=counts, guidance=calibration.guidance)
+        sampler = "fitted" if calibration.default_steps else sampler
+    channels, height, width = checkpoint.shape
+    return Card(
+        name=name,
+        fingerprint=repertoire.fingerprint,
+        width=width,
+        height=height,
+        channels=channels,
+        bit_depth=checkpoint.notes.bit_depth,
+        value_range=checkpoint.notes.value_range,
+        classes=list(checkpoint.classes),
+        samplers=list(steps),
+        steps=steps,
+        fitted=fitted,
+        defaults=Defaults(
+            sampler=sampler,
+            steps=steps[sampler].default,
+            general_sampler=BEST_GENERAL_SAMPLER,
+            guidance=None if checkpoint.null_label is None else checkpoint.notes.guidance,
+        ),
+    )
