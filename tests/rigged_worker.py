@@ -54,6 +54,8 @@ def main():
     logging.basicConfig(level="INFO")
     spec, cpu = parse_model(options.model), torch.device("cpu")
     devices.prepare(cpu)
+    if options.trivial:
+        torch.set_num_threads(1)  # As on a GPU's host.
     repertoire = Repertoire(checkpoint.load(spec.source), cpu)
     network = None if options.trivial else Network(repertoire.checkpoint, cpu)
     precision = network.precision if network else "fp32"

@@ -50,6 +50,7 @@ def prepare(device: torch.device) -> None:
     """Process-wide settings for repeatable, fast evaluations."""
     if device.type == "cuda":
         torch.cuda.set_device(device)
+        torch.set_num_threads(1)  # What is left for the host is small, and idle threads would spin.
         torch.backends.cudnn.benchmark = False
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = False

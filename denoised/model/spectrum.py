@@ -10,6 +10,7 @@ from torch import Tensor
 from denoised.model.tiles import first_rows
 
 OFFSET_FREQUENCIES = 3  # The constant term is a 3×3 spectrum: the layout that all pictures share.
+_TILE_PIXELS = 32 * 32 * 32
 _BAND_EDGES = (0.5, 1.5, 2.5, 4, 6, 9, 13, 19, 27, 54, 108)  # In half cycles across the picture.
 
 
@@ -60,6 +61,6 @@ def _cosines(size: int) -> Tensor:
 
 def _transform(x: Tensor, channels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """In tiles of a fixed size, like the network, so that a row's bits do not depend on the batch."""
-    size = 8 if x.is_cpu else 64
+    size = max(_TILE_PIXELS // max(len(rows) * len(columns), 32 * 32), 1)
     tiles = [channels @ (rows @ (first_rows(size, tile) @ columns.T)).flatten(2) for tile in x.split(size)]
     return torch.cat(tiles)[: len(x)].view_as(x)

@@ -3,6 +3,7 @@
 import io
 import json
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,7 +20,8 @@ def encode(pixels: np.ndarray, provenance: dict[str, Any] | None = None) -> byte
         text.add_text(TEXT_KEY, json.dumps({"format": TEXT_FORMAT, **provenance}))
     file = io.BytesIO()
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    picture.save(file, "PNG", pnginfo=text, compress_level=1)  # Harder settings gain little on such pictures.
+    # On photographs, searching for repeats takes longer and saves nothing over run lengths.
+    picture.save(file, "PNG", pnginfo=text, compress_type=zlib.Z_RLE)
     return file.getvalue()
 
 

@@ -24,8 +24,8 @@ from denoised.training.plan import Plan
 
 LABEL_DROPOUT = 0.1
 WARM_UP_STEPS = 50
-DECAY_FROM_STEP = 1000  # Then as 1/√step, which needs no knowledge of when the run will end.
-AVERAGE_POWER = 12  # Step t weighs t¹² in the average, so it spans the last tenth or so of any run.
+DECAY_FROM_STEP = 500  # Then as 1/√step, which needs no knowledge of when the run will end.
+AVERAGE_POWER = 6  # Step t weighs t⁶ in the average, so it spans the last fifth or so of any run.
 
 
 class _Conditioned(nn.Module):

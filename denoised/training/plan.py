@@ -70,7 +70,7 @@ def make_plan(
     choices: dict[str, Any] = {
         "size": width if width == height else None,
         "channels": channels,
-        "batch": max(4, min(128 if on_gpu else 32, 2 ** (19 if on_gpu else 16) // (width * height))),
+        "batch": max(4, min(128 if on_gpu else 64, 2 ** (19 if on_gpu else 16) // (width * height))),
         "precision": "bf16" if native_precision(device) == "bf16" else "fp32",
         "seed": secrets.randbelow(2**32),
         "flip": False,

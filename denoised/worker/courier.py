@@ -44,10 +44,10 @@ class Courier:
             self._bell.clear()
             self.busy_since = time.monotonic()
             try:
-                self._report_progress()
-                if self._may_claim and not self._stopping:
+                if self._may_claim and not self._stopping:  # First, so that the engines work while PNGs are made.
                     self._may_claim = False
                     self._claim()
+                self._report_progress()
             except Unreachable:
                 time.sleep(RETRY_SECONDS)  # The engines go on, and nothing is forgotten until Redis has it.
             self.busy_since = None
@@ -70,7 +70,7 @@ class Courier:
             holding.delivered(report, verdict)
             if verdict is Verdict.OVER:
                 del self.held[holding.claim.id]
-                self._may_claim = True
+                self.wake()
                 log.info("job %s %s", holding.claim.id, _outcome(holding, report))
 
     def _claim(self) -> None:
