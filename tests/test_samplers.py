@@ -89,6 +89,18 @@ def test_resampling_keeps_the_distribution_and_the_known_part(sampler):
     assert_is(mixture, values[:, repaint[0]], spread=0.35)
 
 
+def test_guided_ddim_keeps_a_clipped_picture_clean(pets):
+    """A network that aims past black, as guidance makes it, gets black along the very path of black."""
+    model = checkpoint.load(str(pets))
+    table = Repertoire(model, CPU).table("ddim", 50, guided=True)
+    level = model.schedule.level(table.timesteps)
+    rows = begin(Recipe(table), [0], [0], model.shape, CPU)
+    noise = (rows[0].x + level.a[0]) / level.s[0]
+    for a, s in zip(level.a[:25], level.s, strict=False):
+        rows = step(lambda x, _, a=a, s=s: (a * x + 3) / s, rows)
+    assert torch.allclose(rows[0].x, level.s[25] * noise - level.a[25], atol=1e-4)
+
+
 @pytest.fixture(scope="module")
 def menu(pets):
     """A network, and recipes of every kind for it."""

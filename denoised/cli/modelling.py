@@ -123,7 +123,12 @@ def evaluate(
     network = load_network(spec.source, read_settings())
     repertoire = Repertoire(network.checkpoint, network.device)
     order = resolve(request, card_of(spec.name, repertoire))  # The very defaults that a caller would get.
-    sampling = Sampling(samples, order.sampler, repertoire.table(order.sampler, order.steps), order.guidance_scale)
+    sampling = Sampling(
+        samples,
+        order.sampler,
+        repertoire.table(order.sampler, order.steps, guided=order.guidance_scale != 1),
+        order.guidance_scale,
+    )
     result = evaluate(network, data, images, sampling, sheet)
     if as_json:
         print(result.model_dump_json(indent=2))

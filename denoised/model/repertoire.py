@@ -9,7 +9,7 @@ import torch
 from denoised.model import calibration
 from denoised.model.checkpoint import Checkpoint
 from denoised.model.samplers import general_table
-from denoised.model.table import Table, resampled
+from denoised.model.table import Table, resampled, without_epsilon
 
 BEST_GENERAL_SAMPLER = "unipc"
 # Raise this with any change to a general sampler's table, so that no accepted job is drawn by the new one.
@@ -49,7 +49,13 @@ class Repertoire:
         return [steps for steps, fit in self.calibration.fits.items() if fit.wins] if self.calibration else []
 
     def _build_table(
-        self, sampler: str, steps: int, eta: float = 0.0, strength: float | None = None, visits: int = 1
+        self,
+        sampler: str,
+        steps: int,
+        eta: float = 0.0,
+        strength: float | None = None,
+        visits: int = 1,
+        guided: bool = False,
     ) -> Table:
         """`steps` levels, each evaluated `visits` times; an edit starts at `strength` of the way up."""
         schedule = self.checkpoint.schedule
@@ -57,4 +63,6 @@ class Repertoire:
             return self.calibration.fits[steps].table(self.checkpoint, self.device)
         start = None if strength is None else strength * schedule.last
         table = general_table(schedule, sampler, steps, eta, start)
-        return resampled(schedule, table, visits) if visits > 1 else table
+        table = resampled(schedule, table, visits) if visits > 1 else table
+        # Guidance takes x₀ far out of range, where diffusers' mix of clipped x₀ and unclipped ε runs away.
+        return without_epsilon(table) if guided and sampler in ("ddpm", "ddim") else table

@@ -58,6 +58,16 @@ def tabulate(
     return Table(timesteps, columns.astype(np.float32), history)
 
 
+def without_epsilon(table: Table) -> Table:
+    """The same steps with ε written as (x − a x₀) / s, so that clipping x₀ holds for ε as well."""
+    columns, estimates = table.columns.copy(), table.estimates.copy()
+    share = columns[:, Column.EPSILON] / columns[:, Column.S]
+    columns[:, Column.KEEP] += share
+    columns[:, Column.EPSILON] = 0
+    estimates[:, 0] -= share * columns[:, Column.A]
+    return Table(table.timesteps, columns, estimates)
+
+
 def resampled(schedule: Schedule, table: Table, visits: int) -> Table:
     """Evaluate each level `visits` times, stepping down and noising back up between (RePaint, Lugmayr 2022)."""
     now = schedule.level(table.timesteps)

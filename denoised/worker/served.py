@@ -68,7 +68,12 @@ class ServedModel:
 
     def _recipe(self, claim: Claim, order: Order) -> Recipe:
         table = self._repertoire.table(
-            order.sampler, order.levels or 1, order.eta or 0.0, order.strength, order.resample or 1
+            order.sampler,
+            order.levels or 1,
+            order.eta or 0.0,
+            order.strength,
+            order.resample or 1,
+            order.guidance_scale != 1,
         )
         source = repaint = None
         if order.strength is not None:
