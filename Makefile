@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: run install test lint check-install benchmark-tools
+.PHONY: run install test lint slow-checks benchmark-tools
 
 run: install  # Flags go in ARGS, as in: make run ARGS="--port 8001"
 	@exec $(BIN)/denoised serve $(ARGS)
@@ -22,8 +22,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-check-install: install .venv/.dev
-	$(BIN)/pytest tests/check_install.py
+slow-checks: install .venv/.dev
+	$(BIN)/pytest tests/check_*.py
 
 benchmark-tools: install .venv/.dev
 	$(INSTALL) --group benchmarks

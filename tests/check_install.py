@@ -1,4 +1,4 @@
-"""Installed outside the checkout, the package serves the default model. Run by `make check-install`."""
+"""Installed outside the checkout, the package serves the default model. Run by `make slow-checks`."""
 
 import subprocess
 import sys

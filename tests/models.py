@@ -11,6 +11,18 @@ TINY = {
     "layers_per_block": 1,
     "norm_num_groups": 4,
 }
+DDPM_256 = {
+    "sample_size": 256,
+    "block_out_channels": (128, 128, 256, 256, 512, 512),
+    "down_block_types": ("DownBlock2D",) * 4 + ("AttnDownBlock2D", "DownBlock2D"),
+    "up_block_types": ("UpBlock2D", "AttnUpBlock2D") + ("UpBlock2D",) * 4,
+    "layers_per_block": 2,
+    "norm_num_groups": 32,
+    "attention_head_dim": None,
+    "downsample_padding": 0,
+    "flip_sin_to_cos": False,
+    "freq_shift": 1,
+}
 
 
 def pipeline(unet=None, scheduler=None, seed=0):

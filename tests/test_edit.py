@@ -120,3 +120,11 @@ def test_a_bad_edit_is_refused_with_its_cause(client, image, mask, fields, words
 
 def test_a_missing_file_is_explained(client):
     assert "curl -F" in client.post("/v1/edit", json={"image": "photo.png"}).json()["detail"]
+
+
+def test_an_idempotency_key_covers_the_files(client):
+    def post(image):
+        return client.post("/v1/edit", files={"image": image}, headers={"Idempotency-Key": "edit"})
+
+    assert post(PICTURE).json()["id"] == post(PICTURE).json()["id"]
+    assert post(file_of(quarters())).status_code == 422

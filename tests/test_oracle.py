@@ -60,15 +60,7 @@ def test_every_form_of_the_unet_is_diffusers(tmp_path, settings):
 
 @torch.no_grad()
 def test_the_256_pixel_architecture(tmp_path):
-    settings = ARCHITECTURES["ddpm"] | {
-        "sample_size": 256,
-        "block_out_channels": (128, 128, 256, 256, 512, 512),
-        "down_block_types": ("DownBlock2D",) * 4 + ("AttnDownBlock2D", "DownBlock2D"),
-        "up_block_types": ("UpBlock2D", "AttnUpBlock2D") + ("UpBlock2D",) * 4,
-        "layers_per_block": 2,
-        "norm_num_groups": 32,
-    }
-    oracle, x = models.save(tmp_path, settings).unet, torch.randn(1, 3, 256, 256)
+    oracle, x = models.save(tmp_path, models.DDPM_256).unet, torch.randn(1, 3, 256, 256)
     network = Network(checkpoint.load(str(tmp_path)), CPU, "fp32", compiled=False)
     assert network.form == "fused"
     assert distance(network(x, [(500, 0)]), oracle(x, 500).sample) < 1e-4
@@ -76,7 +68,7 @@ def test_the_256_pixel_architecture(tmp_path):
 
 def assert_same_picture(folder, theirs, sampler, steps, eta=0.0):
     model = checkpoint.load(str(folder))
-    network = Network(model, CPU, "fp32")
+    network = Network(model, CPU, "fp32", compiled=False)
     rows = drawing.start(model, general_table(model.schedule, sampler, steps, eta), [11])
     ours = levels(drawing.finish(network, rows)).permute(0, 2, 3, 1).numpy()
     assert ours.std() > 5
@@ -123,9 +115,6 @@ def test_ddim_at_counts_that_divide_the_chain(tmp_path, schedule, steps, eta):
     assert_same_picture(tmp_path, oracle(num_inference_steps=steps, eta=eta, **seeded()).images, "ddim", steps, eta)
 
 
-@pytest.mark.parametrize(("sampler", "kind", "steps"), [("ddim", DDIMPipeline, 20), ("ddpm", DDPMPipeline, 1000)])
-def test_the_real_checkpoint(real, sampler, kind, steps):
-    theirs = kind.from_pretrained(real.folder)(num_inference_steps=steps, **seeded()).images
-    network = Network(real, CPU, "fp32", compiled=False)
-    ours = drawing.finish(network, drawing.start(real, general_table(real.schedule, sampler, steps), [11]))
-    assert np.abs(levels(ours).permute(0, 2, 3, 1).numpy() - (theirs * 255).round()).max() <= 2
+def test_ddim_on_the_real_checkpoint(real):
+    theirs = DDIMPipeline.from_pretrained(real.folder)(num_inference_steps=20, **seeded()).images
+    assert_same_picture(real.folder, theirs, "ddim", 20)

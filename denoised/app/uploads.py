@@ -27,7 +27,7 @@ class Files(NamedTuple):
     mask: BinaryIO | None
 
     def digest(self) -> str:
-        return "".join(hashlib.file_digest(file, "sha256").hexdigest() for file in self if file)  # type: ignore[arg-type]
+        return "".join(hashlib.file_digest(file, "sha256").hexdigest() for file in self if file)  # type: ignore[call-overload]
 
 
 def form_schema() -> dict[str, Any]:
