@@ -18,10 +18,6 @@ from tests.deployment import eventually
 LONG = {"n": 64, "sampler": "ddpm"}
 
 
-def newest(client):
-    return client.get("/v1/jobs").json()["jobs"][0]
-
-
 def test_a_job_from_post_to_pictures(client):
     response = client.post("/v1/generate", json={"n": 4, "seed": 7, "sampler": "ddim", "steps": 20})
     assert response.status_code == 202
@@ -137,6 +133,12 @@ def test_limits_hold_without_a_declared_length(client):
     assert client.post("/v1/generate", content=iter([b" " * 40_000] * 2)).status_code == 413
     assert "from 0 to 300" in client.post("/v1/generate", headers={"Prefer": "wait=301"}).json()["detail"]
     assert "in the body" in client.post("/v1/generate?n=2").json()["detail"]
+
+
+def test_a_wrong_route_or_format_points_to_the_right_one(client):
+    for response in (client.get("/v1/generate"), client.post("/generate")):
+        assert "POST /v1/generate" in response.json()["detail"]
+    assert "image/png" in client.post("/v1/generate", headers={"Accept": "image/jpeg"}).json()["detail"]
 
 
 def test_waiting(client):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from diffusers import DDIMPipeline, DDPMPipeline
+from diffusers import DDIMPipeline
 
 from denoised.model import checkpoint, drawing
 from denoised.model.fusion import Tuned

@@ -14,8 +14,8 @@ def serve(tmp_path, tiny):
     port = free_port()
     data_dir = tmp_path / ("a long name with spaces " * 4)
 
-    def start():
-        command = [*DENOISED, "serve", "--model", f"mine={tiny}", "--port", port, "--data-dir", data_dir]
+    def start(name="mine"):
+        command = [*DENOISED, "serve", "--model", f"{name}={tiny}", "--port", port, "--data-dir", data_dir]
         process = deployment.spawn(command, environment())
         deployment.await_log(process, f"denoised is ready at http://127.0.0.1:{port}")
         process.client, process.data_dir = Client(f"http://127.0.0.1:{port}"), data_dir
@@ -56,6 +56,14 @@ def test_after_sigkill_it_starts_again_and_finishes_its_jobs(serve):
     process.kill()
     assert len(serve().client.pictures(job)) == 8
     assert not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in orphans)
+
+
+def test_a_model_served_before_takes_no_more_jobs(serve):
+    first = serve()
+    first.terminate()
+    first.wait()
+    response = serve("other").client.post("/v1/generate", json={"model": "mine"})
+    assert "choose from 'other'" in response.json()["detail"]
 
 
 def assert_one_line(result, words):

@@ -1,5 +1,6 @@
 """Assemble the application."""
 
+from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -18,8 +19,8 @@ PLAYGROUND = Path(__file__).with_name("playground")
 _PAGE_POLICY = "default-src 'self'; img-src 'self' blob: data:; frame-ancestors 'none'"
 
 
-def create_app(settings: Settings) -> FastAPI:
-    service = Service(settings)
+def create_app(settings: Settings, only_models: Sequence[str] = ()) -> FastAPI:
+    service = Service(settings, only_models)
     app = FastAPI(
         title="denoised",
         summary="Pictures from trained diffusion models",

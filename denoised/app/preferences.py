@@ -36,4 +36,6 @@ def wants_picture(request: Request) -> bool:
     for entry in request.headers.get("accept", "").lower().split(","):
         weight = re.search(r";\s*q=([01](\.[0-9]*)?)", entry)
         weights[entry.partition(";")[0].strip()] = float(weight[1]) if weight else 1.0
+    if all(kind.startswith("image/") for kind in weights) and not weights.keys() & {"image/png", "image/*"}:
+        raise UserError(f"Accept: {next(iter(weights))!r:.40} cannot be met; pictures are image/png")
     return weights.get("image/png", weights.get("image/*", 0)) > weights.get("application/json", 0)

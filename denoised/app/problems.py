@@ -78,6 +78,8 @@ def explain(faults: Sequence[Mapping[str, Any]]) -> str:
 
 def _range_of(name: str) -> str | None:
     schema = EditRequest.model_json_schema()["properties"].get(name, {}).get("anyOf", [{}])[0]
+    if name == "steps":
+        return "must be a whole number from 1 to the sampler's most, which GET /v1/models shows"
     if "maximum" not in schema:
         return None
     kind = "a whole number" if schema["type"] == "integer" else "a number"
@@ -93,6 +95,9 @@ def _advise(name: str) -> str:
 
 async def _handle(request: Request, error: Exception) -> Response:
     match error:
+        case HTTPException(status_code=404 | 405) if not isinstance(error, Problem):
+            detail = f"there is no {request.method} {request.url.path:.100}; try POST /v1/generate, or see /docs"
+            return respond(error.status_code, detail, error.headers)
         case HTTPException():
             return respond(error.status_code, error.detail, error.headers, getattr(error, "instance", None))
         case RequestValidationError():

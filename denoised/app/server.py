@@ -22,8 +22,8 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run(settings: Settings, listener: socket.socket) -> None:
-    app = create_app(settings)
+def run(settings: Settings, listener: socket.socket, only_models: list[str]) -> None:
+    app = create_app(settings, only_models)
     config = uvicorn.Config(
         app,
         access_log=False,  # URLs carry tokens.

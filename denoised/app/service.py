@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 
 from fastapi import Request
@@ -26,7 +26,8 @@ CLOSING_GRACE_SECONDS = 20
 
 
 class Service:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, only_models: Sequence[str] = ()) -> None:
+        self._only_models = only_models  # Set where no other worker can ever join, to hide models served before.
         self.settings, self.keys, self.desk = settings, Keys(settings.api_keys), Desk(settings)
         self.changes = Changes(self.desk.redis)
         first_model = parse_model(settings.models[0]).name if "models" in settings.model_fields_set else None
@@ -51,7 +52,8 @@ class Service:
 
     async def cards(self) -> list[Card]:
         if time.monotonic() - self._cards_read_at > CARDS_FRESH_SECONDS or not self._cards:
-            self._cards, self._cards_read_at = await self.desk.cards(), time.monotonic()
+            cards, self._cards_read_at = await self.desk.cards(), time.monotonic()
+            self._cards = [card for card in cards if card.name in self._only_models or not self._only_models]
         return self._cards
 
     async def follow(

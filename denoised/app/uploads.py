@@ -48,7 +48,9 @@ async def form_of(request: Request) -> AsyncIterator[tuple[dict[str, object], Fi
             raise UserError("a field of the form is given twice; an edit takes one image and one mask")
         image, mask = fields.pop("image", None), fields.pop("mask", None)
         if not isinstance(image, UploadFile) or not isinstance(mask, UploadFile | None):
-            raise UserError("image and mask must be files in a multipart form, as in `curl -F image=@photo.png`")
+            raise UserError(
+                "the form needs a file named image, and may have one named mask, as in `curl -F image=@photo.png`"
+            )
         yield fields, Files(image.file, mask.file if mask else None)
 
 

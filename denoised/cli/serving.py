@@ -29,7 +29,12 @@ def serve(model: Models = None, host: Host = None, port: Port = None, data_dir: 
     raise typer.Exit(run_stack(read_settings(models=model, host=host, port=port, data_dir=data_dir)))
 
 
-def api(host: Host = None, port: Port = None, fd: Annotated[int | None, typer.Option(hidden=True)] = None) -> None:
+def api(
+    host: Host = None,
+    port: Port = None,
+    fd: Annotated[int | None, typer.Option(hidden=True)] = None,
+    only: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
+) -> None:
     """Run the API alone, on the Redis at DENOISED_REDIS_URL."""
     import socket
 
@@ -41,7 +46,7 @@ def api(host: Host = None, port: Port = None, fd: Annotated[int | None, typer.Op
     listener = listen(settings) if fd is None else socket.socket(fileno=fd)
     if fd is None:
         print(f"denoised is listening at {url_of(listener)}", flush=True)
-    server.run(settings, listener)
+    server.run(settings, listener, only or [])
 
 
 def worker(model: Models = None) -> None:

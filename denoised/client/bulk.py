@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import logging
 import math
 import secrets
 import time
@@ -21,6 +22,8 @@ from denoised.client.connection import Connection, Stopped
 from denoised.errors import UserError
 from denoised.files import locked, write_whole
 from denoised.jobs.request import seed_of
+
+log = logging.getLogger(__name__)
 
 JOBS_PER_WORKER = 4
 MOST_JOBS = 64
@@ -155,6 +158,8 @@ class Bulk:
     def _card(self, request: Document) -> Document:
         for card in self._connection.send("GET", "v1/models").json()["models"]:
             if (card["name"], card["fingerprint"]) == (request["model"], request["fingerprint"]):
+                if not card["workers"]:
+                    log.warning("no worker is serving %r; waiting for one", card["name"])
                 return card
         raise UserError(f"{request['model']} has been replaced on the server, so this set cannot be continued")
 

@@ -69,7 +69,11 @@ def evaluate(network: Network, data: Path, images: int, sampling: Sampling, shee
     model = network.checkpoint
     features = Features(network.device) if sampling.count else None
     held_out, description = _read(data, "test", model)
-    log.info("measuring on the %d pictures in %s", len(held_out), description)
+    log.info(
+        "measuring on the %d pictures in %s; if the model was trained on them, that flatters it",
+        len(held_out),
+        description,
+    )
     if sampling.count and min(sampling.count, len(held_out)) < FEWEST_SAMPLES:
         raise UserError(f"sample quality needs {FEWEST_SAMPLES} samples and pictures; --samples 0 skips it")
     likelihood = _likelihood(model, held_out, images) if images else None

@@ -16,7 +16,8 @@ from denoised.settings import Settings, parse_models
 
 def run_stack(settings: Settings) -> int:
     """Redis, workers and API, until interrupted. Returns the exit status."""
-    environment = {"DENOISED_DEFAULT_MODEL": settings.default_model or parse_models(settings.models)[0].name}
+    names = [spec.name for spec in parse_models(settings.models)]
+    environment = {"DENOISED_DEFAULT_MODEL": settings.default_model or names[0]}
     with ExitStack() as resources:
         # The socket outlives the API process, so that clients wait through its restart and are not refused.
         listener = resources.enter_context(listen(settings))
@@ -28,6 +29,7 @@ def run_stack(settings: Settings) -> int:
                 return status
             environment["DENOISED_REDIS_URL"] = redis.url
         api_command = own_command("api", "--fd", str(listener.fileno()))
+        api_command += [f"--only={name}" for name in names if data_dir]
         api = Child("the API", api_command, environment, inherits=(listener.fileno(),))
         supervisor.start([Child("the worker", _worker_command(settings), environment), api])
         url = url_of(listener)

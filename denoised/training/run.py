@@ -46,10 +46,13 @@ def train(data: Path, out: Path, wishes: Wishes, steps: int | None, minutes: flo
         earlier = folder.restore(learner) if folder.has_state else 0.0
         if len(set(_from_each_process(len(learner.losses)))) > 1:
             raise UserError(f"the hosts' copies of {out} are at different steps; share one folder")
-        if learner.losses:
-            log.info("resuming at step %d", len(learner.losses))
         last_step = steps or (math.inf if minutes else DEFAULT_STEPS)
-        finished = _loop(learner, folder, began - earlier, last_step, 60 * minutes if minutes else math.inf)
+        seconds = 60 * minutes if minutes else math.inf
+        if len(learner.losses) >= last_step or earlier >= seconds:
+            log.info("already at step %d; raise --steps or --minutes to go on", len(learner.losses))
+        elif learner.losses:
+            log.info("resuming at step %d", len(learner.losses))
+        finished = _loop(learner, folder, began - earlier, last_step, seconds)
     if finished:
         log.info("trained for %d steps; serve it with: denoised serve --model %s", len(learner.losses), out)
     else:
@@ -152,7 +155,7 @@ def _loop(learner: Learner, folder: RunFolder, began: float, last_step: float, s
         signal.signal(number, lambda number, _: interruptions.append(number))
     columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
     saved_at = time.monotonic()
-    with Progress(*columns, disable=not _leads()) as bar:
+    with Progress(*columns, transient=True, disable=not _leads()) as bar:
         task = bar.add_task("starting", total=1)
         while True:
             elapsed, step = time.monotonic() - began, len(learner.losses)

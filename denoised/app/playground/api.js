@@ -41,7 +41,7 @@ export function submit(fields, files) {
 
 export function asCurl(fields, files) {
   const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
-  const words = ["curl", "--fail", quoted(new URL(files.image ? "v1/edit" : "v1/generate", document.baseURI).href)];
+  const words = ["curl", "--fail-with-body", quoted(new URL(files.image ? "v1/edit" : "v1/generate", document.baseURI).href)];
   if (hasKey()) words.push('-H "Authorization: Bearer $DENOISED_API_KEY"');
   words.push("-H 'Accept: image/png'");
   for (const [name, file] of Object.entries(files)) words.push("-F", quoted(`${name}=@${JSON.stringify(file.name)}`));
