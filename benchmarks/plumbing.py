@@ -14,7 +14,7 @@ from fastapi import FastAPI
 
 from benchmarks import load
 from denoised.settings import DEFAULT_MODEL
-from tests.deployment import Client, Deployment, eventually, free_port, freeze, thaw
+from tests.deployment import DENOISED, Client, Deployment, eventually, free_port, freeze, thaw
 
 
 def bare_app():
@@ -81,8 +81,30 @@ def memory():
             print("{:6} jobs: Redis {:.0f} MB, API {:.0f} MB, worker {:.0f} MB".format(goal, *sizes))
 
 
+def bulk():
+    with trivial_service() as (deployment, _, api, _):
+        for n in (5_000, 50_000):
+            began, peak = time.perf_counter(), 0
+            command = [
+                *DENOISED,
+                "generate",
+                "--url",
+                api.client.base_url,
+                "-n",
+                n,
+                "--out",
+                deployment.folder / str(n),
+            ]
+            process = deployment.spawn(command)
+            while process.poll() is None:
+                peak = max(peak, psutil.Process(process.pid).memory_info().rss)
+                time.sleep(0.2)
+            assert process.returncode == 0, process.log.read_text()
+            print(f"generate -n {n}: {n / (time.perf_counter() - began):.0f} images/s, {peak / 1e6:.0f} MB")
+
+
 if __name__ == "__main__":
-    parts = {"delivery": delivery, "polling": polling, "memory": memory}
+    parts = {"delivery": delivery, "polling": polling, "memory": memory, "bulk": bulk}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=parts)
     only = parser.parse_args().only

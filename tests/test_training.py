@@ -71,7 +71,7 @@ def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment
     assert fit.quality.fidelity > fit.general.fidelity + 3
     deployment.start_worker(trained)
     client = deployment.start_api().client
-    assert [client.submit(**f)["request"]["sampler"] for f in ({"steps": 4}, {"steps": 4, "guidance": 3})] == [
+    assert [client.submit(**f)["request"]["sampler"] for f in ({"steps": 4}, {"steps": 4, "guidance": 2})] == [
         "fitted",
         "unipc",
     ]
