@@ -10,7 +10,7 @@ from torch import Tensor
 from denoised.model.tiles import first_rows
 
 OFFSET_FREQUENCIES = 3  # The constant term is a 3×3 spectrum: the layout that all pictures share.
-_TILE_PIXELS = 32 * 32 * 32
+_TILE_PIXELS = 16 * 32 * 32
 _BAND_EDGES = (0.5, 1.5, 2.5, 4, 6, 9, 13, 19, 27, 54, 108)  # In half cycles across the picture.
 
 

@@ -3,7 +3,7 @@
 import time
 
 from denoised.jobs.shift import Claim, Report, Verdict
-from denoised.model.row import freeze, on_host
+from denoised.model.row import freeze
 from denoised.worker.served import ServedModel
 
 SAVE_SECONDS = 4  # The most work that a dead worker loses.
@@ -36,9 +36,9 @@ class Holding:
             # Only new progress counts: saving clears a job of suspicion.
             states = zip(rows, freeze(list(rows.values())), strict=True)
             report.states = {i: state for i, state in states if state != self.claim.state(i)}
-        if self._wants_previews and now - self._previewed_at >= PREVIEW_SECONDS:
-            estimates = on_host([row.estimate for row in rows.values()])
-            report.previews = dict(zip(rows, map(self.model.preview, estimates), strict=True))
+        if rows and self._wants_previews and now - self._previewed_at >= PREVIEW_SECONDS:
+            previews = self.model.previews([row.estimate for row in rows.values()])
+            report.previews = dict(zip(rows, previews, strict=True))
             self._previewed_at = now
         return report
 
@@ -52,9 +52,9 @@ class Holding:
         self.task.dropped |= verdict is Verdict.OVER
 
     def _encode_finished(self) -> None:
-        while self.task.finished:
-            index, x = self.task.finished.popleft()
-            if picture := self.model.picture(x, self.order, index):
+        images = dict(self.task.finished.popleft() for _ in range(len(self.task.finished)))
+        for index, picture in self.model.pictures(images, self.order) if images else ():
+            if picture:
                 self._unsent[index] = picture
             else:
                 self._error = (

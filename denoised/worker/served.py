@@ -1,6 +1,6 @@
 """A loaded model: its engine, and how an order becomes rows and rows become PNGs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -52,19 +52,21 @@ class ServedModel:
         task.finished.extend((index, recipe.source) for index in missing if recipe.source is not None)
         return task
 
-    def picture(self, x: Tensor, order: Order, index: int) -> bytes | None:
-        """None if the network gave NaN or infinity."""
-        values = x.cpu().numpy()
-        if not np.isfinite(values).all():
-            return None
-        request = order.model_dump() | {"n": 1, "seed": order.seed_of(index)}
-        return self._encode(values, {"request": request, "precision": self._precision, "device": self._device.type})
+    def pictures(self, images: Mapping[int, Tensor], order: Order) -> Iterator[tuple[int, bytes | None]]:
+        """A PNG for each index, or None where the network gave NaN or infinity."""
+        request, made_by = order.model_dump() | {"n": 1}, {"precision": self._precision, "device": self._device.type}
+        for index, pixels, finite in zip(images, *self._pixels(list(images.values())), strict=True):
+            provenance = {"request": request | {"seed": order.seed_of(index)}, **made_by}
+            yield index, png.encode(pixels, provenance) if finite else None
 
-    def preview(self, estimate: Tensor) -> bytes:
-        return self._encode(np.nan_to_num(estimate.numpy()), None)
+    def previews(self, estimates: Sequence[Tensor]) -> list[bytes]:
+        return [png.encode(pixels) for pixels in self._pixels(estimates)[0]]
 
-    def _encode(self, values: np.ndarray, provenance: dict[str, object] | None) -> bytes:
-        return png.encode(png.quantise(values.transpose(1, 2, 0) / 2 + 0.5, self.card.bit_depth), provenance)
+    def _pixels(self, images: Sequence[Tensor]) -> tuple[np.ndarray, np.ndarray]:
+        """All at once, since every array operation hands the GIL to the engine and waits to get it back."""
+        values = torch.stack(list(images)).cpu().numpy()
+        pixels = png.quantise(np.nan_to_num(values) / 2 + 0.5, self.card.bit_depth).transpose(0, 2, 3, 1)
+        return np.ascontiguousarray(pixels), np.isfinite(values).all(axis=(1, 2, 3))
 
     def _recipe(self, claim: Claim, order: Order) -> Recipe:
         table = self._repertoire.table(
