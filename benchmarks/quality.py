@@ -28,7 +28,7 @@ def plot(curves, path):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=320)
+    parser.add_argument("--samples", type=int, default=192)
     parser.add_argument("--plot", type=Path, default=Path("docs/images/fidelity.png"))
     options, network = parser.parse_args(), load_network(DEFAULT_MODEL, read_settings())
     model, repertoire = network.checkpoint, Repertoire(network.checkpoint, network.device)

@@ -51,7 +51,7 @@ def run_server(name, model, target=None, guess=None):
         process = deployment.spawn(
             command if target else [*DENOISED, "serve", "--port", port, "--data-dir", folder], environment()
         )
-        client, trial = Client(f"http://127.0.0.1:{port}"), {"n": 1, "seed": 0, "steps": 5}
+        client, trial = Client(f"http://127.0.0.1:{port}"), {"n": 1, "seed": 0, "steps": 6}
         try:
             job = eventually(
                 lambda: (r := client.post("/v1/generate", json=trial, timeout=600)).is_success and r, 600, 1
@@ -70,7 +70,7 @@ def main():
     model = checkpoint.load(DEFAULT_MODEL)
     servers = {"denoised": run_server("denoised", model)}
     target, ours = servers["denoised"][1:]
-    servers["tuned"] = run_server("tuned", model, target, guess=13)
+    servers["tuned"] = run_server("tuned", model, target, guess=14)
     servers["stock"] = run_server("stock", model, target, guess=servers["tuned"][0])
     print("| Server | Steps | Fidelity | Scenario | Images/s | p50, s | p99, s | Our throughput | Our p99 |")
     for name, (steps, reached, results) in servers.items():

@@ -20,7 +20,7 @@ def calibrate(
     model: Model,
     steps: Annotated[
         list[int] | None,
-        typer.Option(min=2, max=20, help="A step count; repeat it.", show_default="4 5 6 8 10"),
+        typer.Option(min=2, max=20, help="A step count; repeat it.", show_default="6 and 8"),
     ] = None,
     images: Annotated[
         int | None, typer.Option(min=16, help="Seeds to fit on.", show_default="128; 32 above 64×64")

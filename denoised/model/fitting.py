@@ -19,11 +19,14 @@ from denoised.model.spectrum import OFFSET_FREQUENCIES, BandMix, Spectrum, spect
 from denoised.model.step import step
 from denoised.model.table import Table
 
-STEP_COUNTS = (4, 5, 6, 8, 10)
+STEP_COUNTS = (6, 8)
 TEACHER_STEPS = 40  # Third-order UniPC is then within about 50 dB of the converged solution.
 FIRST_SEED = 3_000_000_000  # Far from the seeds that people try and that benchmarks measure.
 SEARCH_STRIDES = np.array([0.5, 0.3, 0.2, 0.12])  # For each parameter of `_placement`, in log σ.
 SEARCH_ROUNDS = 2
+# From higher up, the last mix can only add texture evenly. That scores as well in PSNR, but leaves a faint
+# grain on smooth surfaces, which a feature network sees at once.
+HIGHEST_LAST_SIGMA = 0.09
 
 
 class Fitter:
@@ -45,7 +48,7 @@ class Fitter:
 
     def calibrate(self, step_counts: Sequence[int]) -> Calibration:
         self._run_teacher()
-        shape, previous, fits = np.array([3.25, -1.7, -0.13, -0.26]), 6, {}
+        shape, previous, fits = np.array([3.37, -2.45, 0.17, -0.44]), 6, {}
         for steps in sorted(step_counts):
             # More steps reach further at both ends.
             shape = self._search(steps, shape + np.array([0.6, -1.6, 0, 0]) * math.log(steps / previous))
@@ -95,7 +98,7 @@ class Fitter:
 
     def _placement(self, steps: int, shape: Floats) -> list[float]:
         """Timesteps from four numbers: log σ at both ends, and two bends of the line between them."""
-        high, low = np.clip(shape[:2], *np.log(self._sigmas[[-1, 0]]))
+        high, low = np.clip([shape[0], min(shape[1], math.log(HIGHEST_LAST_SIGMA))], *np.log(self._sigmas[[-1, 0]]))
         u = np.linspace(0, 1, steps)
         curve = high + (low - high) * u + shape[2] * np.sin(np.pi * u) + shape[3] * np.sin(2 * np.pi * u)
         return grids.on_chain(self.schedule, self.schedule.timestep(np.exp(np.sort(curve)[::-1])).round(2)).tolist()
