@@ -22,9 +22,9 @@ def diffusers_step(plan, dataset, device):
     optimiser = torch.optim.AdamW(unet.parameters(), 1e-4)
 
     def step():
-        indices = torch.randint(len(dataset), (plan.batch,)).numpy()
+        indices = torch.randint(len(dataset), (plan.wishes.batch,)).numpy()
         images, labels = (torch.from_numpy(a).to(device) for a in (dataset.images(indices), dataset.labels[indices]))
-        noise, timesteps = torch.randn_like(images), torch.randint(1000, (plan.batch,), device=device)
+        noise, timesteps = torch.randn_like(images), torch.randint(1000, (plan.wishes.batch,), device=device)
         output = unet(scheduler.add_noise(images, noise, timesteps), timesteps, labels if dataset.classes else None)
         loss = F.mse_loss(output.sample, noise)
         optimiser.zero_grad()
@@ -54,7 +54,7 @@ def main():
     }
     seconds = median_seconds(steps, rounds=8)
     for name, taken in seconds.items():
-        print(f"{name:22}{plan.batch / taken:7.0f} images/s  {seconds['diffusers'] / taken:.2f}×")
+        print(f"{name:22}{plan.wishes.batch / taken:7.0f} images/s  {seconds['diffusers'] / taken:.2f}×")
 
 
 if __name__ == "__main__":

@@ -61,6 +61,10 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 )
 
 
+def is_installed() -> bool:
+    return bool(shutil.which(os.environ.get("CXX", "g++")))
+
+
 def libraries(checkpoint: Checkpoint, dtype: torch.dtype, tiles: list[int]) -> dict[int, Library]:
     """A library for each number of rows, compiling those that the cache lacks."""
     stem = f"{checkpoint.fingerprint}-{_build_id(dtype)}"
@@ -83,7 +87,7 @@ def _build_id(dtype: torch.dtype) -> str:
 
 def _compile_apart(checkpoint: Checkpoint, dtype: torch.dtype, paths: dict[int, Path]) -> None:
     """Compile in other processes, so that the compiler's gigabyte is not the worker's to keep."""
-    if not shutil.which(os.environ.get("CXX", "g++")):
+    if not is_installed():
         raise CompileError("there is no C++ compiler; install g++")
     log.info("compiling the U-Net for this CPU: a minute or two, this once (DENOISED_COMPILE=false skips it)")
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:

@@ -82,7 +82,7 @@ class Learner:
                 f"training diverged at step {number}; start again in a new --out with a lower --learning-rate"
             )
         pace = min(number / WARM_UP_STEPS, 1, math.sqrt(DECAY_FROM_STEP / number))
-        self.optimiser.step(self.plan.learning_rate * pace)
+        self.optimiser.step(self.plan.wishes.learning_rate * pace)
         with torch.no_grad():  # Karras et al. 2024, eq. 2
             share = 1 - (1 - 1 / number) ** (AVERAGE_POWER + 1)
             torch._foreach_lerp_(list(self.average.parameters()), list(self.unet.parameters()), share)
@@ -108,11 +108,11 @@ class Learner:
                     self.optimiser.state_of(weight)[part] = torch.empty_like(like, device=self.device).copy_(saved)
 
     def _shuffle(self, epoch: int) -> np.ndarray:
-        return np.random.default_rng([self.plan.seed, 0, epoch]).permutation(len(self.dataset))
+        return np.random.default_rng([self.plan.wishes.seed, 0, epoch]).permutation(len(self.dataset))
 
     def _batch(self, number: int) -> tuple[Tensor, Tensor, np.ndarray, Tensor]:
         """This process's share of step `number`'s batch, which is the same however many processes there are."""
-        size, random = self.plan.batch, np.random.default_rng([self.plan.seed, 1, number])
+        size, random = self.plan.wishes.batch, np.random.default_rng([self.plan.wishes.seed, 1, number])
         mine = slice(self._rank, None, self._ranks)
         places = (divmod(place, len(self.dataset)) for place in range((number - 1) * size, number * size)[mine])
         indices = np.array([self._order(epoch)[place] for epoch, place in places])
@@ -135,7 +135,7 @@ class Learner:
 
 @torch.no_grad()
 def _initial_unet(plan: Plan, base: Checkpoint | None) -> UNet:
-    torch.manual_seed(plan.seed)
+    torch.manual_seed(plan.wishes.seed)
     unet = UNet(plan.architecture)
     if base is None:
         for layer in [

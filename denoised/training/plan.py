@@ -41,16 +41,21 @@ class Wishes(BaseModel):
     init: str | None = None
 
 
+class SettledWishes(Wishes):
+    """With every choice made. What is still None does not apply to this run."""
+
+    batch: PositiveInt
+    learning_rate: PositiveFloat
+    seed: int
+
+
 class Plan(BaseModel):
     format: Literal[1] = 1
-    wishes: Wishes  # With every choice settled.
+    wishes: SettledWishes
     data_digest: str
     architecture: Architecture
     schedule: Schedule
     notes: Notes
-    batch: int
-    learning_rate: float
-    seed: int
     compiled: bool
 
     def check_against(self, wishes: Wishes) -> None:
@@ -89,7 +94,7 @@ def make_plan(
         if fixed := wishes.model_dump(include={"process", "schedule", "prediction", "width"}, exclude_none=True):
             raise UserError(f"--{next(iter(fixed))} cannot be given with --init, which keeps the model's own")
         choices["learning_rate"] = 1e-4
-    settled = Wishes(**choices | wishes.model_dump(exclude_none=True))
+    settled = SettledWishes(**choices | wishes.model_dump(exclude_none=True))
 
     shape = {"sample_size": width if width == height else (height, width)}
     shape["num_class_embeds"] = len(dataset.classes) + 1 if dataset.classes else None
@@ -106,7 +111,6 @@ def make_plan(
             bit_depth=16 if dataset.value_range and channels == 1 else 8,
             value_range=dataset.value_range,
         ),
-        **settled.model_dump(include={"batch", "learning_rate", "seed"}),
     )
 
 

@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import shutil
 import signal
 import sysconfig
 import time
@@ -21,7 +20,7 @@ from denoised.data import dataset as datasets
 from denoised.data.dataset import Dataset
 from denoised.errors import UserError, describe
 from denoised.files import locked
-from denoised.model import checkpoint, devices
+from denoised.model import checkpoint, compiler, devices
 from denoised.settings import Settings
 from denoised.training.learner import Learner
 from denoised.training.plan import Plan, Wishes, make_plan
@@ -98,8 +97,8 @@ def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device
         raise UserError(
             f"{data} is not the data that this run began with; choose another --out, with --init {folder.path}"
         )
-    if distributed.is_initialized() and plan.batch % distributed.get_world_size():
-        raise UserError(f"--batch {plan.batch} must be a multiple of the {distributed.get_world_size()} processes")
+    if distributed.is_initialized() and plan.wishes.batch % (processes := distributed.get_world_size()):
+        raise UserError(f"--batch {plan.wishes.batch} must be a multiple of the {processes} processes")
     if _leads():
         folder.write_plan(plan)
     if plan.compiled and not can_compile:
@@ -121,7 +120,8 @@ def _read_data(data: Path, wishes: Wishes, shape: tuple[int, int, int] | None, d
 
 
 def _has_compiler() -> bool:
-    return bool(shutil.which(os.environ.get("CXX", "g++"))) and Path(sysconfig.get_path("include"), "Python.h").exists()
+    """`torch.compile` builds Python extensions, so it needs the headers too."""
+    return compiler.is_installed() and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def _from_each_process(value: Value) -> list[Value]:
