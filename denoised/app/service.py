@@ -83,8 +83,7 @@ class Service:
         reachable = True
         while True:
             try:
-                for job_id in await self.desk.sweep():
-                    log.warning("job %s lost its worker", job_id)
+                await self.desk.sweep()
                 reachable = True
             except Unreachable as error:
                 if reachable:

@@ -143,9 +143,9 @@ class Desk:
     async def statistics(self) -> dict[str, Any]:
         return json.loads(await self._run("statistics"))
 
-    async def sweep(self) -> list[str]:
-        """Returns the jobs that were taken from dead workers."""
-        return [job_id.decode() for job_id in await self._run("sweep", **scripts.sweep_arguments(self._settings))]
+    async def sweep(self) -> None:
+        """Take jobs back from dead workers."""
+        scripts.log_swept(await self._run("sweep", **scripts.sweep_arguments(self._settings)))
 
     async def _on_job(self, script: str, job_id: str, caller: Caller, **values: Any) -> Any:
         reply = await self._run(script, id=job_id, owner=caller.owner, token=caller.token, **values)

@@ -1,6 +1,7 @@
 """Each operation on jobs is one Lua script, so it is atomic, and the API and workers share its logic."""
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from rq.utils import utcformat
 
 from denoised.errors import UserError
 from denoised.settings import Settings
+
+log = logging.getLogger(__name__)
 
 JOB_FORMAT = 1
 LEASE_SECONDS = 5
@@ -45,6 +48,11 @@ def sweep_arguments(settings: Settings) -> dict[str, float]:
         "replaced_model_seconds": settings.replaced_model_seconds,
         "abandoned_model_seconds": ABANDONED_MODEL_SECONDS,
     }
+
+
+def log_swept(job_ids: list[bytes]) -> None:
+    for job_id in job_ids:
+        log.warning("job %s lost its worker", job_id.decode())
 
 
 def redis_url(settings: Settings) -> str:

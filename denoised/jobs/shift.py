@@ -109,9 +109,9 @@ class Shift:
     def host_has_worker(self) -> bool:
         return socket.gethostname().encode() in self._run("hosts")
 
-    def sweep(self) -> list[str]:
-        """Returns the jobs that were taken from dead workers."""
-        return [job_id.decode() for job_id in self._run("sweep", **scripts.sweep_arguments(self._settings))]
+    def sweep(self) -> None:
+        """Take jobs back from dead workers."""
+        scripts.log_swept(self._run("sweep", **scripts.sweep_arguments(self._settings)))
 
     def claim(self, card: Card, appetites: Mapping[str, Appetite], newcomer: Appetite, busy: bool) -> list[Claim]:
         """`appetites` are for the queues that the worker holds jobs from; `newcomer` is for any other."""

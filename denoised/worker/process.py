@@ -110,8 +110,7 @@ class Worker:
                 claims = [holding.claim for holding in self._courier.held.copy().values()]
                 self._shift.heartbeat([(model.card, model.engine.rate) for model in self._models], claims)
                 self._courier.wake()
-                for job_id in self._shift.sweep():
-                    log.warning("job %s lost its worker", job_id)
+                self._shift.sweep()
                 if not reachable:
                     log.info("worker %s is serving", self._shift.name)
                 reachable = True
