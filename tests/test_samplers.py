@@ -17,8 +17,9 @@ from denoised.model.table import Column, resampled
 from tests.exact import SCHEDULES, Mixture
 
 CPU = torch.device("cpu")
-SOLVERS = ["ddpm", "ddim", "dpmpp", "unipc"]
-CONVERGED = {"ddpm": 200, "ddim": 199, "dpmpp": 60, "unipc": 40, "langevin": 300, "sde": 300, "pc": 300}
+SOLVERS = ["ddpm", "ddim", "dpmpp", "dpmpp-sde", "unipc"]
+CONVERGED = {"ddpm": 200, "ddim": 199, "dpmpp": 60, "dpmpp-sde": 60, "unipc": 40}
+CONVERGED |= dict.fromkeys(["langevin", "sde", "pc"], 300)
 
 
 def draw(network, table, **recipe):
@@ -117,7 +118,7 @@ def menu(pets):
     return Network(model, CPU), recipes
 
 
-@given(st.lists(st.tuples(st.integers(0, 6), st.integers(0, 2**32 - 1), st.integers(0, 3)), min_size=1, max_size=11))
+@given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 2**32 - 1), st.integers(0, 3)), min_size=1, max_size=11))
 def test_a_rows_bits_depend_on_neither_its_neighbours_nor_a_resume(menu, orders):
     network, recipes = menu
     starts = [begin(recipes[kind], [seed], [seed % 3], (1, 8, 12), CPU)[0] for kind, seed, _ in orders]

@@ -73,7 +73,7 @@ def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment
     client = deployment.start_api().client
     assert [client.submit(**f)["request"]["sampler"] for f in ({"steps": 4}, {"steps": 4, "guidance": 2})] == [
         "fitted",
-        "unipc",
+        "dpmpp-sde",
     ]
     for fields in ({"steps": 4}, {"sampler": "ddpm", "steps": 50}):
         dark, light = (png.decode(client.draw(label=label, seed=1, **fields)[0]) for label in ("dark", "light"))

@@ -52,7 +52,7 @@ def calibrate(
         beside / calibration.FILE_NAME if os.access(beside, os.W_OK) else calibration.cached_path(network.checkpoint)
     )
     write_whole(path, result.model_dump_json().encode())
-    print_calibration(result, path)
+    print_calibration(result, path, network.checkpoint.notes.sampler)
 
 
 def train(

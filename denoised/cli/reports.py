@@ -11,14 +11,20 @@ if TYPE_CHECKING:
     from denoised.model.calibration import Calibration
 
 
-def print_calibration(calibration: "Calibration", path: Path) -> None:
+def print_calibration(calibration: "Calibration", path: Path, own_sampler: str | None) -> None:
     table = Table("steps", "sampler", "fidelity, dB", "worst of 32", "detail", title="On seeds that were not fitted")
     for steps, fit in calibration.fits.items():
         for name, quality in (("fitted", fit.quality), ("unipc", fit.general)):
             table.add_row(str(steps), name, f"{quality.fidelity:.1f}", f"{quality.worst:.1f}", f"{quality.detail:.2f}")
         table.add_section()
     Console().print(table)
-    if calibration.default_steps:
+    if calibration.default_steps and own_sampler:
+        print(
+            f"The default stays {own_sampler}, which the model's denoised.json names; requests for these steps get"
+            " fitted where it beats unipc. If `denoised evaluate --sampler fitted` finds it as good, remove"
+            f' "sampler" from that file, and the default becomes fitted in {calibration.default_steps} steps.'
+        )
+    elif calibration.default_steps:
         print(f"The default becomes fitted in {calibration.default_steps} steps.")
     else:
         print("No step count is good enough to be the default; those that beat unipc are used when asked for.")

@@ -8,7 +8,7 @@ MAX_IMAGES = 256
 MAX_STEPS = 10_000
 SEEDS = 2**32
 
-Sampler = Literal["ddpm", "ddim", "dpmpp", "unipc", "fitted", "langevin", "sde", "pc"]
+Sampler = Literal["ddpm", "ddim", "dpmpp", "dpmpp-sde", "unipc", "fitted", "langevin", "sde", "pc"]
 Repaint = Literal["white", "black", "transparent", "opaque"]
 
 

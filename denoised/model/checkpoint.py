@@ -16,6 +16,7 @@ from denoised.errors import UserError, describe
 from denoised.files import replacing, write_whole
 from denoised.model import hub, weights
 from denoised.model.architecture import Architecture
+from denoised.model.samplers import GeneralSampler
 from denoised.model.schedule import Schedule
 from denoised.model.unet import UNet
 
@@ -44,6 +45,7 @@ class Notes(BaseModel):
     format: Literal[1] = 1
     classes: tuple[str, ...] | None = None
     guidance: float = 1.0  # The default scale. Guiding needs one class embedding more than `classes`.
+    sampler: GeneralSampler | None = None  # The default, even over a fitted one.
     bit_depth: Literal[8, 16] = 8
     value_range: tuple[float, float] | None = None  # The training values that became black and white.
 
@@ -76,7 +78,8 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Covers weights and settings, but not file formats, names or settings left at their defaults."""
         digest = hashlib.sha256()
-        for settings in (self.unet.config, self.schedule, self.notes):
+        notes = self.notes.model_copy(update={"sampler": None})  # A job names its sampler, so the default may change.
+        for settings in (self.unet.config, self.schedule, notes):
             digest.update(json.dumps(settings.model_dump(exclude_defaults=True), sort_keys=True).encode())
         for _, tensor in sorted(weights.export(self.unet).items()):
             digest.update(tensor.cpu().contiguous().numpy().data)

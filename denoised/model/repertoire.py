@@ -2,16 +2,15 @@
 
 import hashlib
 from functools import cached_property, lru_cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
 from denoised.model import calibration
 from denoised.model.checkpoint import Checkpoint
-from denoised.model.samplers import general_table
+from denoised.model.samplers import GeneralSampler, general_table
 from denoised.model.table import Table, resampled, without_epsilon
 
-BEST_GENERAL_SAMPLER = "unipc"
 # Raise this with any change to a general sampler's table, so that no accepted job is drawn by the new one.
 TABLES_VERSION = 1
 
@@ -38,10 +37,19 @@ class Repertoire:
     @property
     def general_samplers(self) -> dict[str, Steps]:
         chain = self.checkpoint.schedule.num_train_timesteps
-        solvers = {"ddpm": chain, "ddim": 50, "dpmpp": 20, "unipc": 15}
+        solvers = {"ddpm": chain, "ddim": 50, "dpmpp": 20, "dpmpp-sde": 15, "unipc": 15}
         # With few steps, noise is added faster than these can take it out.
         diffusions = dict.fromkeys(("langevin", "sde", "pc"), Steps(100, 300, max(chain, 1000)))
         return {name: Steps(1, min(steps, chain), chain) for name, steps in solvers.items()} | diffusions
+
+    @property
+    def best_general_sampler(self) -> GeneralSampler:
+        return self.checkpoint.notes.sampler or "unipc"
+
+    @property
+    def default_sampler(self) -> GeneralSampler | Literal["fitted"]:
+        fitted_will_do = self.calibration and self.calibration.default_steps and not self.checkpoint.notes.sampler
+        return "fitted" if fitted_will_do else self.best_general_sampler
 
     @property
     def fitted_steps(self) -> list[int]:

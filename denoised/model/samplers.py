@@ -2,12 +2,16 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Literal
 
 import numpy as np
 
 from denoised.model import timesteps as grids
 from denoised.model.schedule import Floats, Level, Schedule
 from denoised.model.table import Table, tabulate
+
+GeneralSampler = Literal["ddpm", "ddim", "dpmpp", "dpmpp-sde", "unipc", "langevin", "sde", "pc"]
 
 LANGEVIN_RATE = 0.1  # The step size, as a share of σ².
 CORRECTOR_RATE = 2 * 0.16**2  # Song et al. 2021's signal-to-noise ratio of 0.16, given ‖ε‖ ≈ ‖z‖.
@@ -57,15 +61,15 @@ def ddim(schedule: Schedule, timesteps: Floats, eta: float = 0.0, then: Level | 
     )
 
 
-def dpmpp(schedule: Schedule, timesteps: Floats) -> Table:
-    """DPM-Solver++ 2M (Lu et al. 2022): x₀ is extrapolated linearly in log σ."""
+def dpmpp(schedule: Schedule, timesteps: Floats, eta: float = 0.0) -> Table:
+    """DPM-Solver++ 2M (Lu et al. 2022): x₀ is extrapolated linearly in log σ. `eta` = 1 solves the reverse SDE."""
     sigmas = schedule.sigma(timesteps)
     weights = np.zeros((len(sigmas), 2))
-    weights[:, 0] = 1 - Level(sigmas).following().sigma / sigmas
+    weights[:, 0] = 1 - (Level(sigmas).following().sigma / sigmas) ** (1 + eta)
     strides = -np.diff(np.log(sigmas))
     lean = weights[1:-1, 0] * strides[1:] / strides[:-1] / 2
     weights[1:-1] += np.outer(lean, [1, -1])
-    return _flow(schedule, timesteps, weights)
+    return _exponential_step(schedule, timesteps, weights, eta)
 
 
 def unipc(schedule: Schedule, timesteps: Floats, order: int = 2) -> Table:
@@ -80,7 +84,7 @@ def unipc(schedule: Schedule, timesteps: Floats, order: int = 2) -> Table:
         if k + 2 < steps:
             corrector = _integrate(sigmas[k + 1 :: -1][: used + 1], sigmas[k], sigmas[k + 1])
             weights[k + 1, : used + 1] += (corrector - np.append(0, predictor)) * sigmas[k + 2] / sigmas[k + 1]
-    return _flow(schedule, timesteps, weights)
+    return _exponential_step(schedule, timesteps, weights)
 
 
 def langevin(schedule: Schedule, timesteps: Floats) -> Table:
@@ -122,8 +126,8 @@ def general_table(schedule: Schedule, sampler: str, steps: int, eta: float = 0.0
     if sampler == "ddpm":
         whole_chain = matched is not None and steps == schedule.num_train_timesteps
         return ddpm(schedule, matched if whole_chain else grids.uniform(schedule, steps, start))  # type: ignore[arg-type]
-    if sampler in _FLOW_SOLVERS:
-        return _FLOW_SOLVERS[sampler](schedule, grids.karras(schedule, steps, start))
+    if sampler in _MULTISTEP_SOLVERS:
+        return _MULTISTEP_SOLVERS[sampler](schedule, grids.karras(schedule, steps, start))
     levels = steps // 2 + 1 if sampler == "pc" else steps
     timesteps = grids.geometric(schedule, levels, start)
     if sampler == "pc":
@@ -132,15 +136,17 @@ def general_table(schedule: Schedule, sampler: str, steps: int, eta: float = 0.0
 
 
 _Solver = Callable[[Schedule, Floats], Table]
-_FLOW_SOLVERS: dict[str, _Solver] = {"dpmpp": dpmpp, "unipc": unipc}
+_MULTISTEP_SOLVERS: dict[str, _Solver] = {"dpmpp": dpmpp, "dpmpp-sde": partial(dpmpp, eta=1.0), "unipc": unipc}
 _DIFFUSION_SOLVERS: dict[str, _Solver] = {"langevin": langevin, "sde": sde, "pc": pc}
 
 
-def _flow(schedule: Schedule, timesteps: Floats, weights: Floats) -> Table:
-    """The probability-flow step y ← (σ'/σ) y + Σ weights·x₀ on y = x / a."""
+def _exponential_step(schedule: Schedule, timesteps: Floats, weights: Floats, eta: float = 0.0) -> Table:
+    """y ← (σ'/σ)^(1+η) y + Σ weights·x₀ on y = x / a, with fresh noise in place of what η takes out."""
     now = schedule.level(timesteps)
     then = now.following()
-    return tabulate(schedule, timesteps, estimates=weights * then.a[:, None], keep=then.s / now.s)
+    kept = (then.sigma / now.sigma) ** eta
+    keep, noise = kept * then.s / now.s, then.s * np.sqrt(1 - kept**2)
+    return tabulate(schedule, timesteps, estimates=weights * then.a[:, None], keep=keep, noise=noise)
 
 
 def _integrate(nodes: Floats, sigma_from: float, sigma_to: float) -> Floats:

@@ -2,7 +2,7 @@
 
 import math
 import secrets
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
@@ -16,6 +16,7 @@ from denoised.model.schedule import Process, Schedule
 from denoised.model.timesteps import HIGHEST_SIGMA
 
 GUIDANCE = 3.0
+SAMPLER: Final = "dpmpp-sde"  # Fresh noise washes out a briefly trained network's errors; the flow accumulates them.
 LADDER_LEVELS = 200
 _BETAS = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 _PREDICTIONS = {"epsilon": "epsilon", "v": "v_prediction"}
@@ -108,6 +109,7 @@ def make_plan(
         notes=Notes(
             classes=dataset.classes or None,
             guidance=GUIDANCE if dataset.classes else 1,
+            sampler=SAMPLER,
             bit_depth=16 if dataset.value_range and channels == 1 else 8,
             value_range=dataset.value_range,
         ),

@@ -10,10 +10,9 @@ from pydantic import ValidationError
 from denoised.errors import UserError, describe
 from denoised.files import write_whole
 from denoised.model import checkpoint, drawing
-from denoised.model.repertoire import BEST_GENERAL_SAMPLER
 from denoised.model.samplers import general_table
 from denoised.training.learner import Learner
-from denoised.training.plan import Plan
+from denoised.training.plan import SAMPLER, Plan
 from denoised.training.plot import loss_plot
 
 STATE_FORMAT = "1"
@@ -65,5 +64,5 @@ def _samples(model: checkpoint.Checkpoint) -> bytes:
     _, height, width = model.shape
     columns = len(model.classes) if 4 <= len(model.classes) <= 10 else 6
     count = min(4 * columns, max(_SHEET_PIXELS // (height * width), 4))
-    rows = drawing.start(model, general_table(model.schedule, BEST_GENERAL_SAMPLER, 10), range(count))
+    rows = drawing.start(model, general_table(model.schedule, SAMPLER, 10), range(count))
     return drawing.sheet(drawing.finish(drawing.plain(model.unet), rows), min(columns, count))

@@ -1,7 +1,7 @@
 """Describe a loaded model to the API."""
 
 from denoised.jobs.card import Card, Defaults, Fitted, StepRange
-from denoised.model.repertoire import BEST_GENERAL_SAMPLER, Repertoire
+from denoised.model.repertoire import Repertoire
 
 
 def card_of(name: str, repertoire: Repertoire) -> Card:
@@ -10,11 +10,10 @@ def card_of(name: str, repertoire: Repertoire) -> Card:
         sampler: StepRange(min=fewest, default=default, max=most)
         for sampler, (fewest, default, most) in repertoire.general_samplers.items()
     }
-    sampler, fitted = BEST_GENERAL_SAMPLER, None
+    fitted = None
     if calibration and (counts := repertoire.fitted_steps):
         steps["fitted"] = StepRange(min=min(counts), default=calibration.default_steps or max(counts), max=max(counts))
         fitted = Fitted(steps=counts, guidance=calibration.guidance)
-        sampler = "fitted" if calibration.default_steps else sampler
     channels, height, width = checkpoint.shape
     return Card(
         name=name,
@@ -29,9 +28,9 @@ def card_of(name: str, repertoire: Repertoire) -> Card:
         steps=steps,
         fitted=fitted,
         defaults=Defaults(
-            sampler=sampler,
-            steps=steps[sampler].default,
-            general_sampler=BEST_GENERAL_SAMPLER,
+            sampler=repertoire.default_sampler,
+            steps=steps[repertoire.default_sampler].default,
+            general_sampler=repertoire.best_general_sampler,
             guidance=None if checkpoint.null_label is None else checkpoint.notes.guidance,
         ),
     )
