@@ -80,6 +80,21 @@ def test_an_imperfect_cosine_model_does_not_give_noise(sampler, steps):
     assert values.abs().max() < 1.2
 
 
+def test_fresh_noise_washes_out_errors_that_the_flow_keeps():
+    """The network is exact at low noise, but above σ = 1 it believes in brighter pictures."""
+    schedule, mixture = SCHEDULES["ddpm"], Mixture()
+    exact, mistaken = mixture.network(schedule), Mixture(means=(-0.1, 0.9)).network(schedule)
+
+    def network(x, conditions):
+        return (mistaken if schedule.sigma(conditions[0][0]) > 1 else exact)(x, conditions)
+
+    def miss(sampler):
+        table = general_table(schedule, sampler, 40)
+        return abs(draw(network, table).mean() - draw(exact, table).mean())
+
+    assert miss("dpmpp-sde") < 0.7 * miss("dpmpp")
+
+
 @pytest.mark.parametrize("sampler", SOLVERS)
 def test_resampling_keeps_the_distribution_and_the_known_part(sampler):
     schedule, mixture = SCHEDULES["ddpm"], Mixture()

@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,10 +14,13 @@ from diffusers import DDPMPipeline
 
 from denoised.data.dataset import Dataset
 from denoised.model import calibration, checkpoint, drawing
+from denoised.model.quality import Quality
+from denoised.model.repertoire import Repertoire
 from denoised.model.samplers import general_table
 from denoised.pictures import png
 from denoised.training.learner import Learner
 from denoised.training.plan import Wishes, make_plan
+from denoised.worker.cards import card_of
 from tests import models
 from tests.deployment import DENOISED, Deployment, environment, free_port, run
 
@@ -78,6 +82,22 @@ def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment
     for fields in ({"steps": 4}, {"sampler": "ddpm", "steps": 50}):
         dark, light = (png.decode(client.draw(label=label, seed=1, **fields)[0]) for label in ("dark", "light"))
         assert dark.dtype == np.uint16 and dark.mean() < 20_000 and light.mean() > 45_000
+
+
+def test_a_models_own_sampler_is_its_default_until_it_is_removed(trained, tmp_path):
+    model = checkpoint.load(str(trained))
+    good, poor = (Quality(fidelity=fidelity, worst=30, detail=1) for fidelity in (40, 20))
+    fit = calibration.Fit(timesteps=[], mixes=[], quality=good, general=poor)
+    tables = calibration.Calibration(fingerprint=model.fingerprint, guidance=3, default_steps=6, fits={6: fit})
+    (tmp_path / calibration.FILE_NAME).write_text(tables.model_dump_json())
+
+    def defaults(sampler):
+        checkpoint.save(replace(model, notes=model.notes.model_copy(update={"sampler": sampler})), tmp_path)
+        card = card_of("shades", Repertoire(checkpoint.load(str(tmp_path)), CPU))
+        return card.defaults.sampler, card.defaults.steps, card.defaults.general_sampler
+
+    assert defaults(model.notes.sampler) == ("dpmpp-sde", 15, "dpmpp-sde")
+    assert defaults(None) == ("fitted", 6, "unipc")
 
 
 def test_evaluating(trained, data, tmp_path):
