@@ -1,4 +1,4 @@
-"""Serve models trained on Fashion-MNIST, and ask an independent classifier what they drew."""
+"""Serve models trained on Fashion-MNIST: do they draw the class asked for, and as well as their whole chain does?"""
 
 import argparse
 import tempfile
@@ -6,14 +6,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import nn
 
+from benchmarks.classifier import train_classifier
 from denoised.data import dataset as datasets
+from denoised.evaluation.distances import Features, kernel_distance
+from denoised.model import drawing
 from denoised.pictures import png
 from tests.deployment import Deployment
 
-PER_CLASS = 30
+CLASSES = 10
+REAL_PICTURES = 2000
+SHOWN_PER_MODEL = 20
 
 
 def read(path, split):
@@ -22,48 +25,48 @@ def read(path, split):
     return torch.from_numpy(dataset.images(slice(None))), torch.from_numpy(dataset.labels)
 
 
-def train_classifier(images, labels):
-    torch.manual_seed(0)
-    layers = [layer for a, b in ((1, 16), (16, 32)) for layer in (nn.Conv2d(a, b, 3), nn.MaxPool2d(2), nn.ReLU())]
-    classifier = nn.Sequential(*layers, nn.Flatten(), nn.Linear(800, 128), nn.ReLU(), nn.Linear(128, 10))
-    batches = [batch for _ in range(3) for batch in torch.randperm(len(images)).split(128)]
-    optimiser = torch.optim.Adam(classifier.to(memory_format=torch.channels_last).parameters())
-    pace = torch.optim.lr_scheduler.OneCycleLR(optimiser, 5e-3, len(batches))
-    for batch in batches:
-        optimiser.zero_grad()
-        F.cross_entropy(classifier(images[batch]), labels[batch]).backward()
-        optimiser.step()
-        pace.step()
-    return classifier.requires_grad_(False)
+def draw(client, per_class, **fields):
+    """The pictures, which take the classes in turn; their labels; and the sampler that drew them."""
+    jobs = (client.submit(label=k, n=per_class, seed=k * per_class, **fields) for k in range(CLASSES))
+    files = [client.pictures(job) for job in jobs]
+    pixels = np.array([[png.decode(file) for file in one_class] for one_class in files])
+    images = torch.from_numpy(pixels).permute(1, 0, 4, 2, 3).flatten(0, 1) / 127.5 - 1
+    sampler = "{sampler}, {steps} steps".format(**png.provenance(files[0][0])["request"])
+    return images, torch.arange(CLASSES).repeat(per_class), sampler
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("models", type=Path, nargs="+")
+    parser.add_argument("--per-class", type=int, default=100, help="pictures from the default sampler")
+    parser.add_argument("--chain-per-class", type=int, default=20, help="pictures from the whole chain; 0 skips it")
     parser.add_argument("--sheet", type=Path, default=Path("docs/images/fashion.png"))
     options = parser.parse_args()
-    classifier = train_classifier(*read(options.data, "train"))
+    classifier, features = train_classifier(*read(options.data, "train")), Features(torch.device("cpu"))
+    test_images, test_labels = read(options.data, "test")
+    real = features(test_images[:REAL_PICTURES])
 
-    def agreement(images, labels):
-        return float((classifier(images).argmax(dim=1) == labels).float().mean())
+    def report(name, images, labels, source):
+        agreement = (classifier(images).argmax(dim=1) == labels).float().mean()
+        distance = kernel_distance(features(images), real)
+        print(f"{name:10}{source:22}{agreement:6.1%}  KID {distance.value:5.1f} ± {distance.error:.1f}", flush=True)
 
-    print(f"real test pictures: {agreement(*read(options.data, 'test')):.1%}")
+    others = slice(REAL_PICTURES, 2 * REAL_PICTURES)
+    report("real", test_images[others], test_labels[others], "other test pictures")
     shown = []
     with tempfile.TemporaryDirectory() as folder, Deployment(folder) as deployment:
         deployment.start_redis()
-        deployment.start_worker(*options.models, compile=False)
+        deployment.start_worker(*(model.resolve() for model in options.models))
         client = deployment.start_api().client
-        for model in options.models:
-            drawn = [client.draw(model=model.name, label=k, n=PER_CLASS, seed=k * PER_CLASS) for k in range(10)]
-            pixels = np.array([[png.decode(picture) for picture in pictures] for pictures in drawn])
-            images = torch.from_numpy(pixels).flatten(0, 1).permute(0, 3, 1, 2) / 127.5 - 1
-            print(
-                f"{model.name}: {agreement(images, torch.arange(10).repeat_interleave(PER_CLASS)):.1%}",
-                flush=True,
-            )
-            shown += [*pixels[:, 0], *pixels[:, 1]]
-    options.sheet.write_bytes(png.encode(png.sheet(shown, 10).repeat(2, axis=0).repeat(2, axis=1)))
+        for name in (model.name for model in options.models):
+            images, labels, sampler = draw(client, options.per_class, model=name)
+            report(name, images, labels, sampler)
+            shown.append(images[:SHOWN_PER_MODEL])
+            if options.chain_per_class:
+                report(name, *draw(client, options.chain_per_class, model=name, sampler="ddpm"))
+    doubled = torch.nn.functional.interpolate(torch.cat(shown), scale_factor=2)
+    options.sheet.write_bytes(drawing.sheet(doubled, SHOWN_PER_MODEL))
 
 
 if __name__ == "__main__":
