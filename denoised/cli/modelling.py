@@ -62,7 +62,9 @@ def train(
     size: Annotated[int | None, typer.Option(metavar="PX", show_default=_CHOSEN)] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Stop at this step.", show_default="20000")] = None,
     minutes: Annotated[float | None, typer.Option(min=0.01, help="Stop after this long in all.")] = None,
-    schedule: Annotated[Literal["linear", "cosine"] | None, typer.Option(show_default="linear")] = None,
+    schedule: Annotated[
+        Literal["linear", "cosine"] | None, typer.Option(show_default="cosine; linear for vp-sde")
+    ] = None,
     prediction: Annotated[Literal["epsilon", "v"] | None, typer.Option(show_default="v")] = None,
     init: Annotated[str | None, typer.Option(metavar="M", help="Fine-tune this model.")] = None,
     classes: Annotated[

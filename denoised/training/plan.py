@@ -18,6 +18,8 @@ from denoised.model.timesteps import HIGHEST_SIGMA
 GUIDANCE = 3.0
 SAMPLER: Final = "dpmpp-sde"  # Fresh noise washes out a briefly trained network's errors; the flow accumulates them.
 LADDER_LEVELS = 200
+# A linear chain spends a third of its steps where the picture is already lost. The SDE keeps its paper's definition.
+_USUAL_SCHEDULES = {"ddpm": "cosine", "vp-sde": "linear"}
 _BETAS = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 _PREDICTIONS = {"epsilon": "epsilon", "v": "v_prediction"}
 
@@ -90,7 +92,7 @@ def make_plan(
             "width": unet_width,
             "learning_rate": 0.064 / max(unet_width, 32),
         }
-        choices["schedule"] = "linear" if process in ("ddpm", "vp-sde") else None
+        choices["schedule"] = _USUAL_SCHEDULES.get(process)
     else:
         if fixed := wishes.model_dump(include={"process", "schedule", "prediction", "width"}, exclude_none=True):
             raise UserError(f"--{next(iter(fixed))} cannot be given with --init, which keeps the model's own")
@@ -141,8 +143,9 @@ def _schedule(wishes: Wishes, dimensions: int) -> Schedule:
         "process": wishes.process,
         "prediction_type": _PREDICTIONS[wishes.prediction or "v"],
     }
-    if wishes.process in ("ddpm", "vp-sde"):
-        return Schedule(**settings, beta_schedule=_BETAS[wishes.schedule or "linear"])
+    if wishes.process in _USUAL_SCHEDULES:
+        assert wishes.schedule
+        return Schedule(**settings, beta_schedule=_BETAS[wishes.schedule])
     if wishes.schedule:
         raise UserError(f"--schedule does not apply to {wishes.process}, whose noise levels are geometric")
     # The top level spans the distance between any two pictures (Song & Ermon 2020, technique 1).
