@@ -33,6 +33,18 @@ def test_the_bound_of_a_perfect_model_is_just_above_the_truth(process):
     assert sum(wrong.values()).mean() > truth + 0.5
 
 
+def test_the_bound_with_the_small_variance_is_exact_for_a_single_picture():
+    """The posterior is then the true reverse step, and only the decoder costs anything."""
+    schedule, grey = SCHEDULES["ddpm"], 1 / 255
+    point, x0 = Mixture((1.0,), (grey,), (0.0,)), torch.full((4, 1, 16, 16), grey)
+    terms = variational_bound(point.network(schedule), schedule, x0, [0] * len(x0), 256, seed=0)
+    beta = schedule.betas
+    variance = beta[1] * beta[0] / (1 - (1 - beta[0]) * (1 - beta[1]))
+    own_bin = math.erf(1 / 255 / math.sqrt(2 * variance))
+    assert terms["steps"].abs().max() < 1e-4
+    assert float(terms["reconstruction"].mean()) == pytest.approx(-math.log2(own_bin) + 1 / 256, abs=1e-4)
+
+
 @pytest.mark.parametrize("process", ["vp-sde", "ve-sde"])
 def test_the_flow_likelihood_of_a_perfect_model_is_the_truth(process):
     (x0, truth), schedule = sample(Mixture()), SCHEDULES[process]

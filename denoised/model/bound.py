@@ -27,8 +27,17 @@ def step_term(schedule: Schedule, timesteps: Floats, x0: Tensor, estimate: Tenso
 
 def reconstruction_term(schedule: Schedule, x0: Tensor, estimate: Tensor, learned: Tensor, levels: int) -> Tensor:
     """−log p(x₀ | x₁), with the Gaussian's mass gathered into `levels` bins (eq. 13)."""
-    scale = torch.exp(_log_variance(schedule, np.zeros(len(x0)), learned, x0) / 2).double()
-    half_bin = 1 / (levels - 1)
+    lowest = np.zeros(len(x0))
+    if schedule.learns_variance:
+        return _binned(x0, estimate, _log_variance(schedule, lowest, learned, x0), levels)
+    # Sampling adds no noise here, so the variance is free. The paper's small one suits photographs, but is far too
+    # small on a ladder of levels; each image takes the better of the two, and pays one bit to say which.
+    costs = torch.stack([_binned(x0, estimate, v, levels) for v in _log_variance_range(schedule, lowest, x0)])
+    return costs.mean(dim=(2, 3, 4), keepdim=True).amin(dim=0).expand_as(x0) + math.log(2) / x0[0].numel()
+
+
+def _binned(x0: Tensor, estimate: Tensor, log_variance: Tensor, levels: int) -> Tensor:
+    scale, half_bin = torch.exp(log_variance / 2).double(), 1 / (levels - 1)
     upper = torch.where(x0 > 1 - half_bin, math.inf, (x0 - estimate + half_bin) / scale)
     lower = torch.where(x0 < half_bin - 1, -math.inf, (x0 - estimate - half_bin) / scale)
     # Mirrored into the lower tail, where a logarithm keeps its digits however far the miss.
@@ -38,15 +47,18 @@ def reconstruction_term(schedule: Schedule, x0: Tensor, estimate: Tensor, learne
 
 
 def _log_variance(schedule: Schedule, timesteps: Floats, learned: Tensor, like: Tensor) -> Tensor:
-    """Of the reverse step. At t = 0 the posterior has no variance, so the decoder has β₀."""
-    above = np.maximum(timesteps, 1)
-    posterior = schedule.level(above).posterior(schedule.level(above - 1))
-    small = per_image(np.log(posterior.variance), like)
-    large = per_image(np.log(np.where(timesteps > 0, posterior.beta, schedule.level(0).s ** 2)), like)
+    """Of the reverse step."""
+    small, large = _log_variance_range(schedule, timesteps, like)
     if schedule.variance_type == "learned":
         return learned.clamp_min(1e-20).log()
     if schedule.variance_type == "learned_range":
         return small + (learned + 1) / 2 * (large - small)
-    return (
-        large if schedule.variance_type == "fixed_large" else torch.where(per_image(timesteps, like) > 0, small, large)
-    )
+    return large if schedule.variance_type == "fixed_large" else small
+
+
+def _log_variance_range(schedule: Schedule, timesteps: Floats, like: Tensor) -> tuple[Tensor, Tensor]:
+    """log β̃ and log β. At t = 0 the posterior has no variance, so the next step's stands in."""
+    above = np.maximum(timesteps, 1)
+    posterior = schedule.level(above).posterior(schedule.level(above - 1))
+    beta = np.where(timesteps > 0, posterior.beta, schedule.level(0).s ** 2)
+    return per_image(np.log(posterior.variance), like), per_image(np.log(beta), like)
