@@ -57,6 +57,22 @@ def test_splits_are_not_classes(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "layout", ["{split}ing_set/{label}", "seg_{split}/{label}", "{split}2017/{label}", "{label}/{split}"]
+)
+def test_held_out_pictures_stay_out_however_splits_are_laid_out(tmp_path, layout):
+    for split, colour in [("train", "black"), ("test", "white")]:
+        fill(tmp_path, {layout.format(split=split, label=label) + "/1.png": plain(colour) for label in "ab"})
+    for split, value in [("train", 0), ("test", 255)]:
+        dataset = read(tmp_path, split)
+        assert (dataset.classes, len(dataset), np.unique(dataset.pixels).tolist()) == (("a", "b"), 2, [value])
+
+
+def test_a_class_may_have_the_word_for_a_split_in_its_name(tmp_path):
+    classes = ("bullet train", "oval", "test_tube", "valley")
+    assert read(fill(tmp_path, {f"{name}/1.png": plain("red") for name in classes})).classes == classes
+
+
+@pytest.mark.parametrize(
     ("files", "words"),
     [
         ({"ok.png": plain("red"), "cut.png": file_of(GREY[0])[:90]}, "cut.png is truncated"),
@@ -65,6 +81,7 @@ def test_splits_are_not_classes(tmp_path):
             "loose.png is in no class",
         ),
         ({"test/1.png": plain("red"), "val/1.png": plain("red")}, "split"),
+        (dict.fromkeys(["trainA/1.png", "testA/1.png", "trainB/1.png", "testB/1.png"], plain("red")), "several sets"),
         ({"12.png": raw_png(1, 1, 16, 2, b"\0" + b"\x0f\xff" * 3)}, "16-bit colour"),
         ({"notes.txt": b"text"}, "holds no pictures"),
         ({"phone.HEIC": b"...."}, "phone.HEIC is not a picture"),
@@ -124,4 +141,16 @@ def test_labels_in_an_archive_are_found_and_checked(tmp_path):
     assert (read(path).labels.tolist(), len(read(path, "test"))) == ([0, 1, 1, 0, 0, 0], 3)
     np.savez(path, images=GREY, filenames=list("abcdef"))
     with pytest.raises(UserError, match="--no-classes"):
+        read(path)
+
+
+def test_labels_are_told_from_an_archives_other_arrays(tmp_path):
+    path, names = tmp_path / "data.npz", np.array(list("abcdef"), dtype=object)
+    np.savez(path, images=GREY, labels=np.char.encode(list("éabcde")), ids=np.arange(6), files=names)
+    assert (read(path).classes, read(path).labels.tolist()) == (tuple("abcdeé"), [5, 0, 1, 2, 3, 4])
+    np.savez(path, x_train=GREY, y_train=LABELS, x_test=GREY)
+    assert (len(read(path).classes), read(path, "test").classes) == (3, ())
+    np.savez(path, images=GREY, labels=names)
+    assert len(read(path, classes=False)) == 6
+    with pytest.raises(UserError, match="astype"):
         read(path)

@@ -12,13 +12,14 @@ from typing import IO
 import numpy as np
 from PIL import Image, ImageOps
 
-from denoised.data.source import SPLITS, Size, Source
+from denoised.data.source import SPLITS, Size, Source, around_split_word
 from denoised.errors import UserError
 from denoised.pictures.reading import Picture
 
 log = logging.getLogger(__name__)
 
 _IDX_IMAGES = re.compile(r"images[-.]idx[34]-ubyte(\.gz)?$")
+_LABEL_NAME = re.compile(r"label|class|target|(?<![a-z])y(?![a-z])", re.IGNORECASE)
 _IDX_TYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 
 
@@ -66,26 +67,40 @@ def _pick(names: list[str], split: str, place: Path) -> str:
 
 
 def _read_npz(path: Path, split: str, classes: bool, scratch: Path) -> tuple[np.ndarray, np.ndarray | None]:
+    arrays, unreadable = {}, []
     with zipfile.ZipFile(path) as archive:
-        arrays = {
-            name: np.load(_unpack(archive.open(name), scratch / f"{i}.npy"), mmap_mode="r")
-            for i, name in enumerate(archive.namelist())
-        }
+        for i, name in enumerate(archive.namelist()):
+            try:
+                arrays[name] = np.load(_unpack(archive.open(name), scratch / f"{i}.npy"), mmap_mode="r")
+            except ValueError:  # Python objects, which only pickle could read.
+                unreadable.append(name)
     chosen = _pick([name for name, array in arrays.items() if array.ndim >= 3], split, path)
     images = arrays[chosen]
     fitting = [name for name, array in arrays.items() if array.shape[:1] == (len(images),) and array.ndim <= 2]
-    labelled = _pick(fitting, split, path) if fitting and classes else None
+    labelled = _find_labels([*fitting, *unreadable], chosen, path) if classes else None
+    if labelled in unreadable:
+        raise UserError(f"{labelled!r} in {path} holds Python objects; save it with .astype(str), or give --no-classes")
     log.info("pictures from %r, labels from %r", chosen, labelled)
-    return images, _as_labels(arrays[labelled], f"{labelled!r} in {path}") if labelled else None
+    return images, _as_labels(arrays[labelled], labelled, path) if labelled else None
 
 
-def _as_labels(array: np.ndarray, name: str) -> np.ndarray:
+def _find_labels(names: list[str], pictures: str, path: Path) -> str | None:
+    """Never those of another split; among several arrays, the one that is named as labels are."""
+    names = [name for name in names if around_split_word(name)[1] in ("", around_split_word(pictures)[1])]
+    names = [name for name in names if _LABEL_NAME.search(name)] or names
+    if len(names) > 1:
+        raise UserError(f"any of {', '.join(names)} in {path} could be the labels; keep one, or give --no-classes")
+    return names[0] if names else None
+
+
+def _as_labels(array: np.ndarray, name: str, path: Path) -> np.ndarray:
     if array.size > len(array) and np.isin(array, (0, 1)).all() and (array.sum(axis=1) == 1).all():
         return array.argmax(axis=1)
     is_measurement = array.dtype.kind == "f" and (array % 1 != 0).any()
-    if array.size > len(array) or is_measurement or len(np.unique(array)) > max(len(array) // 2, 2):
-        raise UserError(f"{name} does not look like one class for each picture; give --no-classes")
-    return array
+    is_identifier = not _LABEL_NAME.search(name) and len(np.unique(array)) > max(len(array) // 2, 2)
+    if array.size > len(array) or is_measurement or is_identifier:
+        raise UserError(f"{name!r} in {path} does not look like one class for each picture; give --no-classes")
+    return np.char.decode(array, errors="replace") if array.dtype.kind == "S" else array
 
 
 def _read_idx(path: Path, scratch: Path) -> np.ndarray:

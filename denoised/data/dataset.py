@@ -1,7 +1,7 @@
 """A data set at one size, decoded once into a file that is paged in as needed."""
 
 import hashlib
-import shutil
+import os
 import statistics
 import tempfile
 from collections.abc import Iterator
@@ -78,9 +78,14 @@ def prepare(source: Source, size: Size, channels: int, value_range: tuple[float,
 
     with tempfile.TemporaryFile(dir=cache_dir()) as file:  # The mapping outlives it, and nothing is left behind.
         needed = source.count * size[0] * size[1] * channels * bit_depth // 8
-        if needed > shutil.disk_usage(cache_dir()).free:  # A full disk under a mapping kills without a word.
-            raise UserError(f"the decoded data needs {needed / 1e9:.1f} GB; point DENOISED_CACHE_DIR at a larger disk")
-        pixels = np.asarray(np.memmap(file, f"uint{bit_depth}", "w+", shape=(source.count, *size[::-1], channels)))
+        try:
+            os.posix_fallocate(file.fileno(), 0, needed)  # A disk that fills under a mapping kills without a word.
+        except OSError as error:
+            raise UserError(
+                f"the decoded data needs {needed / 1e9:.1f} GB ({error.strerror});"
+                " point DENOISED_CACHE_DIR at a larger disk"
+            ) from error
+        pixels = np.asarray(np.memmap(file, f"uint{bit_depth}", "r+", shape=(source.count, *size[::-1], channels)))
     pool, chunks = ThreadPoolExecutor(), range(0, source.count, _CHUNK)
     try:
         for _ in track(
@@ -104,8 +109,5 @@ def _classes(source: Source) -> tuple[tuple[str, ...], np.ndarray]:
     values, labels = np.unique(np.asarray(source.labels), return_inverse=True)
     if len(values) > MOST_CLASSES:
         raise UserError(f"{source.description} has {len(values):,} different labels; give --no-classes")
-    names = [
-        f"{value:g}" if values.dtype.kind == "f" else str(value)
-        for value in values.astype(values.dtype if values.dtype.kind != "S" else str)
-    ]
+    names = [f"{value:g}" if values.dtype.kind == "f" else str(value) for value in values]
     return tuple(names), labels.astype(np.int64)

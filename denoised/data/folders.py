@@ -3,6 +3,7 @@
 import logging
 import os
 import unicodedata
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image
 
-from denoised.data.source import SPLITS, Size, Source
+from denoised.data.source import SPLITS, Size, Source, around_split_word
 from denoised.errors import UserError
 from denoised.pictures import reading
 
@@ -29,7 +30,7 @@ class _Header(NamedTuple):
 
 def read_folder(folder: Path, split: str, classes: bool) -> Source:
     folder = _choose_split(folder, split)
-    files = _files(folder)
+    files = _files(folder, split)
     paths = [path for path in files if path.suffix.lower() in _SUFFIXES]
     if not paths:
         raise UserError(f"{folder} holds no pictures ({', '.join(reading.FORMATS)}), arrays or IDX files")
@@ -60,31 +61,52 @@ def _sub_folders(folder: Path) -> list[Path]:
     return [path for path in inner if not (path / "training/plan.json").exists()]
 
 
+def _splits(folders: list[Path]) -> dict[str, Path]:
+    """Folders named for a split, or alike but for that word (seg_train, seg_test); a test_tube/ is a class."""
+    families: defaultdict[tuple[str, str], dict[str, Path]] = defaultdict(dict)
+    for path in folders:
+        before, word, after = around_split_word(path.name)
+        if word and any(path.iterdir()):
+            families[before, after][word] = path
+    found = [family for affixes, family in families.items() if len(family) > 1 or not any(affixes)]
+    if len(found) > 1:
+        raise UserError(f"{folders[0].parent} holds several sets of splits; give one folder")
+    return found[0] if found else {}
+
+
+def _wanted(splits: dict[str, Path], split: str) -> Path:
+    if chosen := next((splits[word] for word in SPLITS[split] if word in splits), None):
+        return chosen
+    raise UserError(f"{min(splits.values())} looks like a split, not a class, but there is no train/; give one folder")
+
+
 def _choose_split(folder: Path, split: str) -> Path:
-    inner = {path.name.lower(): path for path in _sub_folders(folder) if any(path.iterdir())}
+    inner = [path for path in _sub_folders(folder) if any(path.iterdir())]
     loose = any(path.suffix.lower() in _SUFFIXES and not _is_clutter(path.name) for path in folder.iterdir())
     if len(inner) == 1 and not loose:  # The one folder that an archive unpacks to.
-        return _choose_split(inner.popitem()[1], split)
-    splits = sorted(inner.keys() & SPLITS["test"])
-    if splits == ["train"] and len(inner) > 1:  # Beside car/ and bus/ it is a vehicle.
-        log.warning("taking %s for a class, as there is no test/ beside it", inner["train"])
+        return _choose_split(inner[0], split)
+    splits = _splits(inner)
+    if list(splits) == ["train"] and len(inner) > 1:  # Beside car/ and bus/ it is a vehicle.
+        log.warning("taking %s for a class, as there is no test/ beside it", splits["train"])
     elif splits:
-        chosen = next((inner[name] for name in SPLITS[split] if name in inner), None)
-        if chosen is None:
-            raise UserError(
-                f"{inner[splits[0]]} looks like a split, not a class, but there is no train/; give one folder"
-            )
-        log.info("using %s alone: %s are splits, not classes", chosen, ", ".join(splits))
+        chosen = _wanted(splits, split)
+        log.info("using %s alone: %s are splits, not classes", chosen, ", ".join(sorted(splits)))
         return _choose_split(chosen, split)
     return folder
 
 
-def _files(folder: Path) -> list[Path]:
-    files, visited = [], set()
+def _files(folder: Path, split: str) -> list[Path]:
+    files, visited, split_within = [], set(), []
     for parent, folders, names in os.walk(folder, followlinks=True):
         visited.add(Path(parent).resolve())
-        folders[:] = [path.name for path in _sub_folders(Path(parent)) if path.resolve() not in visited]
+        inner = [path for path in _sub_folders(Path(parent)) if path.resolve() not in visited]
+        if len(splits := _splits(inner)) > 1:  # As in cat/train and cat/test.
+            inner = [_wanted(splits, split)]
+            split_within += inner
+        folders[:] = [path.name for path in inner]
         files += [Path(parent, name) for name in names if not _is_clutter(name)]
+    if split_within:
+        log.info("using one split of each class, such as %s", min(split_within))
     return sorted(files, key=lambda path: _composed(path.as_posix()))
 
 
