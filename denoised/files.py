@@ -30,6 +30,12 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def discard_drafts(folder: Path) -> None:
+    """Those that a killed process left, in a folder that this one has locked."""
+    for draft in folder.rglob(".*.draft"):
+        draft.unlink()
+
+
 def write_whole(path: Path, content: bytes) -> None:
     with replacing(path) as draft:
         draft.write_bytes(content)

@@ -6,7 +6,7 @@ import torch
 from denoised.model import checkpoint, drawing, fusion, network
 from denoised.model.network import Network
 from denoised.model.quality import compare, levels
-from denoised.model.repertoire import Repertoire
+from denoised.model.repertoire import Repertoire, general_samplers
 from denoised.model.tiles import Tiles
 from denoised.settings import DEFAULT_MODEL
 from tests.pictures import pixels
@@ -39,7 +39,7 @@ def test_the_default_samplers_follow_the_exact_solution(tuned):
 
 
 def test_every_sampler_gives_a_picture_and_never_noise(tuned):
-    defaults = {name: steps.default for name, steps in Repertoire(tuned.checkpoint, CPU).general_samplers.items()}
+    defaults = {name: steps.default for name, steps in general_samplers(tuned.checkpoint.schedule).items()}
     cases = [*(defaults | {"ddpm": 10}).items(), ("ddpm", 1), ("ddim", 7), ("unipc", 1), ("dpmpp", 2)]
     for sampler, steps in cases:
         [picture] = draw(tuned, sampler, steps, [3])

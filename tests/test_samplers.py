@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from denoised.model import calibration, checkpoint, drawing
 from denoised.model.network import Network
-from denoised.model.repertoire import Repertoire
+from denoised.model.repertoire import Repertoire, general_samplers
 from denoised.model.row import Recipe, begin, freeze, thaw
 from denoised.model.samplers import general_table
 from denoised.model.spectrum import BandMix, spectrum_of
@@ -41,6 +41,14 @@ def test_each_sampler_recovers_a_gaussian_mixture(process, sampler):
     schedule, mixture = SCHEDULES[process], Mixture()
     steps = schedule.num_train_timesteps if sampler == "ddpm" else CONVERGED[sampler]
     assert_is(mixture, draw(mixture.network(schedule), general_table(schedule, sampler, steps)))
+
+
+@pytest.mark.parametrize("sampler", ["unipc", "dpmpp-sde"])
+@pytest.mark.parametrize("process", SCHEDULES)
+def test_the_default_samplers_recover_it_at_their_default_steps(process, sampler):
+    schedule, mixture = SCHEDULES[process], Mixture()
+    table = general_table(schedule, sampler, general_samplers(schedule)[sampler].default)
+    assert_is(mixture, draw(mixture.network(schedule), table))
 
 
 @given(

@@ -1,9 +1,11 @@
 """`denoised train`, and on to a served, calibrated and evaluated model."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -54,15 +56,17 @@ def learner_for(base=None, classes=("dark", "light"), **wishes):
     return Learner(plan, dataset, CPU, base)
 
 
-@pytest.mark.parametrize("process", ["ncsn", "vp-sde", "ve-sde"])
-def test_each_process_learns_its_classes(process, tmp_path):
-    learner = learner_for(process=process, width=8)
+@pytest.mark.parametrize(
+    ("process", "prediction"), [("ddpm", "epsilon"), ("ncsn", None), ("vp-sde", None), ("ve-sde", None)]
+)
+def test_each_process_learns_its_classes(process, prediction, tmp_path):
+    learner = learner_for(process=process, prediction=prediction, width=8)
     for _ in range(250):
         learner.step()
     checkpoint.save(learner.checkpoint, tmp_path)
     model = checkpoint.load(str(tmp_path))
     assert model.schedule == learner.plan.schedule
-    rows = drawing.start(model, general_table(model.schedule, "unipc", 15), range(16))
+    rows = drawing.start(model, general_table(model.schedule, model.notes.general_sampler, 25), range(16))
     shades = drawing.finish(drawing.plain(model.unet), rows).mean(dim=(1, 2, 3))
     assert shades[::2].median() < -0.3 and shades[1::2].median() > 0.3
 
@@ -96,7 +100,7 @@ def test_a_models_own_sampler_is_its_default_until_it_is_removed(trained, tmp_pa
         card = card_of("shades", Repertoire(checkpoint.load(str(tmp_path)), CPU))
         return card.defaults.sampler, card.defaults.steps, card.defaults.general_sampler
 
-    assert defaults(model.notes.sampler) == ("dpmpp-sde", 15, "dpmpp-sde")
+    assert defaults(model.notes.sampler) == ("dpmpp-sde", 25, "dpmpp-sde")
     assert defaults(None) == ("fitted", 6, "unipc")
 
 
@@ -121,8 +125,10 @@ def test_an_interrupted_run_resumes_to_the_same_result(trained, data, tmp_path):
         for ending, status in [(signal.SIGKILL, -9), (signal.SIGINT, 130)]:
             process = deployment.spawn([*DENOISED, *arguments, 300])
             deployment.await_log(process, "resuming at step 20")
+            time.sleep(1)
             process.send_signal(ending)
             assert process.wait(30) == status
+    assert 20 < len(state_of(tmp_path / "run")["losses"]) < 300
     assert "began with --seed 1, not 2" in run("train", data, "--out", tmp_path / "run", "--seed", 2).stderr
     assert run("train", data, "--out", tmp_path / "run", "--steps", 300).returncode == 0
     assert checkpoint.load(str(tmp_path / "run")).fingerprint == checkpoint.load(str(trained)).fingerprint
@@ -132,6 +138,40 @@ def test_a_folder_that_holds_something_else_is_left_alone(data, tmp_path):
     (tmp_path / "thesis.txt").write_text("mine")
     assert "holds something other" in run("train", data, "--out", tmp_path).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
+
+
+def test_a_model_without_its_training_state_is_left_alone(trained, data, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    (folder / "training/state.safetensors").unlink()
+    assert "--init" in run("train", data, "--out", folder, "--steps", 1).stderr
+    assert checkpoint.load(str(folder)).fingerprint == checkpoint.load(str(trained)).fingerprint
+
+
+def test_going_on_keeps_edits_to_the_notes_and_needs_the_same_data(trained, data, tmp_path):
+    folder = shutil.copytree(trained, tmp_path / "run")
+    (folder / "denoised.json").write_text('{"classes": ["night", "day"]}')
+    (draft := folder / "training/.state.safetensors.1.draft").write_text("left by a kill")
+    np.save(tmp_path / "other.npy", SHADES[:9])
+    assert "not the data" in run("train", tmp_path / "other.npy", "--out", folder, "--steps", 301).stderr
+    run("train", data, "--out", folder, "--steps", 301).check_returncode()
+    before, after = (checkpoint.load(str(place)) for place in (trained, folder))
+    assert not torch.equal(after.unet.conv_out.weight, before.unet.conv_out.weight)
+    assert after.classes == ("night", "day") and not draft.exists()
+
+
+def test_a_timed_run_at_another_size_from_another_model(trained, data, tmp_path):
+    run("train", data, "--out", tmp_path, "--init", trained, "--size", 12, "--minutes", 0.02).check_returncode()
+    model = checkpoint.load(str(tmp_path))
+    assert (model.shape, model.classes) == ((1, 12, 12), ("dark", "light"))
+
+
+@pytest.mark.parametrize(("flip", "sides"), [(None, {-1}), (True, {-1, 1})])
+def test_pictures_are_flipped_only_on_request(flip, sides):
+    pixels = np.zeros((64, 8, 8, 1), np.uint8)
+    pixels[:, :, 4:] = 255
+    dataset = Dataset(pixels, 0 * LABELS, (), None, "")
+    learner = Learner(make_plan(Wishes(flip=flip, seed=1, width=8), dataset, CPU, None), dataset, CPU, None)
+    assert set(learner._batch(1)[0][:, 0, 0, 0].tolist()) == sides
 
 
 def test_two_processes_train_as_one_and_diffusers_loads_the_result(data, tmp_path):
@@ -152,6 +192,7 @@ def test_two_processes_train_as_one_and_diffusers_loads_the_result(data, tmp_pat
     theirs = DDPMPipeline.from_pretrained(tmp_path / "two")
     ours, x = checkpoint.load(str(tmp_path / "two")), torch.randn(1, 1, 8, 8)
     assert theirs.scheduler.config.prediction_type == "v_prediction"
+    assert theirs.scheduler.config.beta_schedule == "squaredcos_cap_v2"
     assert torch.allclose(theirs.unet(x, 500).sample, drawing.plain(ours.unet)(x, [(500, 0)]), atol=1e-5)
 
 

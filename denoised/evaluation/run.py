@@ -76,8 +76,9 @@ def evaluate(network: Network, data: Path, images: int, sampling: Sampling, shee
     )
     if sampling.count and min(sampling.count, len(held_out)) < FEWEST_SAMPLES:
         raise UserError(f"sample quality needs {FEWEST_SAMPLES} samples and pictures; --samples 0 skips it")
+    training = _read(data, "train", model)[0] if features else None  # Now, so that a damaged picture costs no work.
     likelihood = _likelihood(model, held_out, images) if images else None
-    if features is None:
+    if features is None or training is None:
         return Evaluation(likelihood=likelihood, quality=None)
 
     chosen = _some(held_out, max(sampling.count, 1000))
@@ -86,7 +87,7 @@ def evaluate(network: Network, data: Path, images: int, sampling: Sampling, shee
     has_classes = held_out.classes and set(held_out.classes) <= set(model.classes)
     samples = _draw(network, sampling, _labels(model, held_out, chosen) if has_classes else None)
     drawn = features(samples)
-    rows = beside_nearest(samples, _read(data, "train", model)[0])
+    rows = beside_nearest(samples, training)
     write_whole(sheet, drawing.sheet(rows.flatten(0, 1), columns=rows.shape[1]))
     quality = SampleQuality(
         sampler=sampling.sampler,

@@ -13,7 +13,7 @@ import safetensors.torch
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from denoised.errors import UserError, describe
-from denoised.files import replacing, write_whole
+from denoised.files import write_whole
 from denoised.model import hub, weights
 from denoised.model.architecture import Architecture
 from denoised.model.samplers import GeneralSampler
@@ -23,6 +23,8 @@ from denoised.model.unet import UNet
 log = logging.getLogger(__name__)
 
 Parsed = TypeVar("Parsed", bound=BaseModel)
+
+SAVED_WEIGHTS = Path("unet", hub.WEIGHT_FILES[0])
 
 # What diffusers' training example writes into the config of `unet_ema/`.
 _EMA_SETTINGS = {"decay", "min_decay", "optimization_step", "update_after_step", "use_ema_warmup"}
@@ -48,6 +50,11 @@ class Notes(BaseModel):
     sampler: GeneralSampler | None = None  # The default, even over a fitted one.
     bit_depth: Literal[8, 16] = 8
     value_range: tuple[float, float] | None = None  # The training values that became black and white.
+
+    @property
+    def general_sampler(self) -> GeneralSampler:
+        """For requests that no fitted table serves."""
+        return self.sampler or "unipc"
 
 
 @dataclass(frozen=True, eq=False)
@@ -100,7 +107,7 @@ def load(source: str) -> Checkpoint:
 
 
 def save(checkpoint: Checkpoint, folder: Path) -> None:
-    """Write a diffusers pipeline folder. Only the weights differ between saves, so each save is atomic."""
+    """Write a diffusers pipeline folder."""
     schedule = checkpoint.schedule
     # Under diffusers' name, another process would load and be sampled as the wrong one.
     scheduler = "DDPMScheduler" if schedule.process == "ddpm" else "DenoisedScheduler"
@@ -118,9 +125,12 @@ def save(checkpoint: Checkpoint, folder: Path) -> None:
     }
     for name, document in documents.items():
         write_whole(folder / name, json.dumps(document, indent=2).encode())
-    tensors = {name: t.detach().cpu().contiguous().clone() for name, t in weights.export(checkpoint.unet).items()}
-    with replacing(folder / "unet" / hub.WEIGHT_FILES[0]) as draft:
-        draft.write_bytes(safetensors.torch.save(tensors, {"format": "pt"}))
+    save_weights(checkpoint.unet, folder)
+
+
+def save_weights(unet: UNet, folder: Path) -> None:
+    tensors = {name: t.detach().cpu().contiguous().clone() for name, t in weights.export(unet).items()}
+    write_whole(folder / SAVED_WEIGHTS, safetensors.torch.save(tensors, {"format": "pt"}))
 
 
 def _load_folder(folder: Path) -> Checkpoint:

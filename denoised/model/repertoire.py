@@ -9,6 +9,7 @@ import torch
 from denoised.model import calibration
 from denoised.model.checkpoint import Checkpoint
 from denoised.model.samplers import GeneralSampler, general_table
+from denoised.model.schedule import Schedule
 from denoised.model.table import Table, resampled, without_epsilon
 
 # Raise this with any change to a general sampler's table, so that no accepted job is drawn by the new one.
@@ -19,6 +20,14 @@ class Steps(NamedTuple):
     fewest: int
     default: int
     most: int
+
+
+def general_samplers(schedule: Schedule) -> dict[str, Steps]:
+    chain = schedule.num_train_timesteps
+    solvers = {"ddpm": chain, "ddim": 50, "dpmpp": 20, "dpmpp-sde": 25, "unipc": 15}
+    # With few steps, noise is added faster than these can take it out.
+    diffusions = dict.fromkeys(("langevin", "sde", "pc"), Steps(100, 300, max(chain, 1000)))
+    return {name: Steps(1, min(steps, chain), chain) for name, steps in solvers.items()} | diffusions
 
 
 class Repertoire:
@@ -35,21 +44,9 @@ class Repertoire:
         return hashlib.sha256(repr((self.checkpoint.fingerprint, TABLES_VERSION, tables)).encode()).hexdigest()[:16]
 
     @property
-    def general_samplers(self) -> dict[str, Steps]:
-        chain = self.checkpoint.schedule.num_train_timesteps
-        solvers = {"ddpm": chain, "ddim": 50, "dpmpp": 20, "dpmpp-sde": 15, "unipc": 15}
-        # With few steps, noise is added faster than these can take it out.
-        diffusions = dict.fromkeys(("langevin", "sde", "pc"), Steps(100, 300, max(chain, 1000)))
-        return {name: Steps(1, min(steps, chain), chain) for name, steps in solvers.items()} | diffusions
-
-    @property
-    def best_general_sampler(self) -> GeneralSampler:
-        return self.checkpoint.notes.sampler or "unipc"
-
-    @property
     def default_sampler(self) -> GeneralSampler | Literal["fitted"]:
         fitted_will_do = self.calibration and self.calibration.default_steps and not self.checkpoint.notes.sampler
-        return "fitted" if fitted_will_do else self.best_general_sampler
+        return "fitted" if fitted_will_do else self.checkpoint.notes.general_sampler
 
     @property
     def fitted_steps(self) -> list[int]:

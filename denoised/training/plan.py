@@ -16,7 +16,7 @@ from denoised.model.schedule import Process, Schedule
 from denoised.model.timesteps import HIGHEST_SIGMA
 
 GUIDANCE = 3.0
-SAMPLER: Final = "dpmpp-sde"  # Fresh noise washes out a briefly trained network's errors; the flow accumulates them.
+SAMPLER: Final = "dpmpp-sde"  # Fresh noise washes out a briefly trained network's errors; the flow keeps them.
 LADDER_LEVELS = 200
 # A linear chain spends a third of its steps where the picture is already lost. The SDE keeps its paper's definition.
 _USUAL_SCHEDULES = {"ddpm": "cosine", "vp-sde": "linear"}

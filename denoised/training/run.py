@@ -19,7 +19,7 @@ from torch import distributed
 from denoised.data import dataset as datasets
 from denoised.data.dataset import Dataset
 from denoised.errors import UserError, describe
-from denoised.files import locked
+from denoised.files import discard_drafts, locked
 from denoised.model import checkpoint, compiler, devices
 from denoised.settings import Settings
 from denoised.training.learner import Learner
@@ -41,6 +41,7 @@ def train(data: Path, out: Path, wishes: Wishes, steps: int | None, minutes: flo
         if _leads():
             folder.read_plan()  # Refuse a foreign folder before putting even a lock in it.
             resources.enter_context(locked(out, "another `denoised train` is writing to it"))
+            discard_drafts(out)
         learner = _prepare(data, folder, wishes, device, settings.compile)
         earlier = folder.restore(learner) if folder.has_state else 0.0
         if len(set(_from_each_process(len(learner.losses)))) > 1:

@@ -12,7 +12,7 @@ from denoised.files import write_whole
 from denoised.model import checkpoint, drawing
 from denoised.model.samplers import general_table
 from denoised.training.learner import Learner
-from denoised.training.plan import SAMPLER, Plan
+from denoised.training.plan import Plan
 from denoised.training.plot import loss_plot
 
 STATE_FORMAT = "1"
@@ -27,6 +27,11 @@ class RunFolder:
     def read_plan(self) -> Plan | None:
         """None if the folder is free for a new run."""
         if self._plan.exists():
+            if self._has_model and not self.has_state:
+                raise UserError(
+                    f"{self.path} holds a model, but no {self._state.name} to resume from;"
+                    f" choose a new --out, with --init {self.path} to go on from its weights"
+                )
             try:
                 return Plan.model_validate_json(self._plan.read_bytes())
             except ValidationError as error:
@@ -42,6 +47,10 @@ class RunFolder:
     def has_state(self) -> bool:
         return self._state.exists()
 
+    @property
+    def _has_model(self) -> bool:
+        return (self.path / checkpoint.SAVED_WEIGHTS).exists()
+
     def restore(self, learner: Learner) -> float:
         """Returns the seconds that the run has had so far."""
         with safetensors.safe_open(self._state, "pt") as state:
@@ -53,7 +62,10 @@ class RunFolder:
     def save(self, learner: Learner, seconds: float) -> None:
         metadata = {"format": STATE_FORMAT, "seconds": str(seconds)}
         write_whole(self._state, safetensors.torch.save(learner.state(), metadata))
-        checkpoint.save(learner.checkpoint, self.path)
+        if self._has_model:  # The rest stays as it is, with any edits to it.
+            checkpoint.save_weights(learner.average, self.path)
+        else:
+            checkpoint.save(learner.checkpoint, self.path)
         write_whole(self.path / "loss.png", loss_plot(learner.losses))
         write_whole(self.path / "samples" / f"{len(learner.losses):07}.png", _samples(learner.checkpoint))
 
@@ -64,5 +76,5 @@ def _samples(model: checkpoint.Checkpoint) -> bytes:
     _, height, width = model.shape
     columns = len(model.classes) if 4 <= len(model.classes) <= 10 else 6
     count = min(4 * columns, max(_SHEET_PIXELS // (height * width), 4))
-    rows = drawing.start(model, general_table(model.schedule, SAMPLER, 10), range(count))
+    rows = drawing.start(model, general_table(model.schedule, model.notes.general_sampler, 10), range(count))
     return drawing.sheet(drawing.finish(drawing.plain(model.unet), rows), min(columns, count))

@@ -1,14 +1,14 @@
 """Describe a loaded model to the API."""
 
 from denoised.jobs.card import Card, Defaults, Fitted, StepRange
-from denoised.model.repertoire import Repertoire
+from denoised.model.repertoire import Repertoire, general_samplers
 
 
 def card_of(name: str, repertoire: Repertoire) -> Card:
     checkpoint, calibration = repertoire.checkpoint, repertoire.calibration
     steps = {
         sampler: StepRange(min=fewest, default=default, max=most)
-        for sampler, (fewest, default, most) in repertoire.general_samplers.items()
+        for sampler, (fewest, default, most) in general_samplers(checkpoint.schedule).items()
     }
     fitted = None
     if calibration and (counts := repertoire.fitted_steps):
@@ -30,7 +30,7 @@ def card_of(name: str, repertoire: Repertoire) -> Card:
         defaults=Defaults(
             sampler=repertoire.default_sampler,
             steps=steps[repertoire.default_sampler].default,
-            general_sampler=repertoire.best_general_sampler,
+            general_sampler=checkpoint.notes.general_sampler,
             guidance=None if checkpoint.null_label is None else checkpoint.notes.guidance,
         ),
     )
