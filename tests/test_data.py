@@ -83,6 +83,7 @@ def test_a_class_may_have_the_word_for_a_split_in_its_name(tmp_path):
         ({"test/1.png": plain("red"), "val/1.png": plain("red")}, "split"),
         (dict.fromkeys(["trainA/1.png", "testA/1.png", "trainB/1.png", "testB/1.png"], plain("red")), "several sets"),
         ({"12.png": raw_png(1, 1, 16, 2, b"\0" + b"\x0f\xff" * 3)}, "16-bit colour"),
+        ({"x_train.npy": b""}, "give the file itself"),
         ({"notes.txt": b"text"}, "holds no pictures"),
         ({"phone.HEIC": b"...."}, "phone.HEIC is not a picture"),
         (
@@ -154,3 +155,16 @@ def test_labels_are_told_from_an_archives_other_arrays(tmp_path):
     assert len(read(path, classes=False)) == 6
     with pytest.raises(UserError, match="astype"):
         read(path)
+
+
+@pytest.mark.parametrize(
+    ("scale", "shift", "fits"), [(1.02, 0, True), (255, 0, False), (1 / 255, 0, False), (2, -1, False)]
+)
+def test_data_on_another_scale_than_the_models_is_refused(tmp_path, scale, shift, fits):
+    np.save(tmp_path / "data.npy", GREY / 255 * scale + shift)
+    with datasets.opened(tmp_path / "data.npy") as source:
+        if fits:
+            assert datasets.prepare(source, (12, 8), 1, (0, 1)).value_range == (0, 1)
+        else:
+            with pytest.raises(UserError, match="the model's run from 0 to 1"):
+                datasets.prepare(source, (12, 8), 1, (0, 1))

@@ -109,7 +109,7 @@ def _read_idx(path: Path, scratch: Path) -> np.ndarray:
     with path.open("rb") as file:
         *zeros, kind, dimensions = file.read(4)
         if zeros != [0, 0] or kind not in _IDX_TYPES:
-            raise ValueError("it has no IDX header")
+            raise UserError(f"{path.name} is not an .npy, .npz or IDX file; give pictures as a folder, unpacked")
         shape = tuple(np.frombuffer(file.read(4 * dimensions), ">u4").tolist())
     return np.memmap(path, _IDX_TYPES[kind], "r", 4 + 4 * dimensions, shape)
 

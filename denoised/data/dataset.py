@@ -64,17 +64,26 @@ def natural_size(source: Source, largest: int) -> Size:
 
 
 def prepare(source: Source, size: Size, channels: int, value_range: tuple[float, float] | None = None) -> Dataset:
-    """Every picture is decoded here, so a damaged one is named before any work starts."""
+    """Every picture is decoded here, so a damaged one is named before any work starts.
+
+    `value_range` is a model's, which deep data is read in rather than in its own.
+    """
     value_range = source.value_range and (value_range or source.value_range)
     low, high = value_range or (0, 1)
+    borrowed = value_range != source.value_range
     if not low < high:
         raise UserError(f"the values in {source.description} run from {low:g} to {high:g}; there is nothing to learn")
     bit_depth = 16 if value_range else 8
     classes, labels = _classes(source)
 
-    def decode(first: int) -> None:
+    def decode(first: int) -> int:
+        """Returns how many values lie well outside the range."""
+        strays = 0
         for index in range(first, min(first + _CHUNK, source.count)):
-            pixels[index] = quantise((source.read(index, size, channels) - low) / (high - low), bit_depth)
+            values = (source.read(index, size, channels) - low) / (high - low)
+            pixels[index] = quantise(values, bit_depth)
+            strays += int(np.count_nonzero(abs(values - 0.5) > 0.52)) if borrowed else 0
+        return strays
 
     with tempfile.TemporaryFile(dir=cache_dir()) as file:  # The mapping outlives it, and nothing is left behind.
         needed = source.count * size[0] * size[1] * channels * bit_depth // 8
@@ -88,16 +97,15 @@ def prepare(source: Source, size: Size, channels: int, value_range: tuple[float,
         pixels = np.asarray(np.memmap(file, f"uint{bit_depth}", "r+", shape=(source.count, *size[::-1], channels)))
     pool, chunks = ThreadPoolExecutor(), range(0, source.count, _CHUNK)
     try:
-        for _ in track(
-            pool.map(decode, chunks),
-            "reading",
-            total=len(chunks),
-            console=Console(stderr=True),
-            transient=True,
-        ):
-            pass
+        bar = track(pool.map(decode, chunks), "reading", len(chunks), console=Console(stderr=True), transient=True)
+        strays = sum(bar)
     finally:
         pool.shutdown(cancel_futures=True)
+    if source.value_range and (strays > pixels.size / 10 or np.ptp(source.value_range) < (high - low) / 50):
+        raise UserError(
+            "the values in {} run from {:g} to {:g},".format(source.description, *source.value_range)
+            + f" but the model's run from {low:g} to {high:g}; bring them to its scale"
+        )
     digest = hashlib.sha256(pixels.data)
     digest.update(repr(classes).encode() + labels.tobytes())
     return Dataset(pixels, labels, classes, value_range, digest.hexdigest()[:16])

@@ -32,10 +32,12 @@ def read_folder(folder: Path, split: str, classes: bool) -> Source:
     folder = _choose_split(folder, split)
     files = _files(folder, split)
     paths = [path for path in files if path.suffix.lower() in _SUFFIXES]
+    if not paths and (arrays := [path for path in files if path.suffix.lower() in (".npy", ".npz")]):
+        raise UserError(f"{folder} holds no pictures; for an array, give the file itself, such as {arrays[0]}")
     if not paths:
-        raise UserError(f"{folder} holds no pictures ({', '.join(reading.FORMATS)}), arrays or IDX files")
+        raise UserError(f"{folder} holds no pictures ({', '.join(reading.FORMATS)}) or IDX files")
     if others := sorted(set(files) - set(paths)):
-        log.info("passing over %d files that are not pictures, such as %r", len(others), others[0].name)
+        log.info("files passed over as not pictures: %d, such as %r", len(others), others[0].name)
     labels = _labels(folder, paths) if classes else None
     with ThreadPoolExecutor() as pool:
         headers = list(pool.map(_header, paths))
