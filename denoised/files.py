@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -30,6 +31,12 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+def prepare_to_write(folder: Path) -> None:
+    """Fail now, rather than after the work whose result is to go there."""
+    with _writing_to(folder):
+        tempfile.TemporaryFile(dir=folder).close()
+
+
 def discard_drafts(folder: Path) -> None:
     """Those that a killed process left, in a folder that this one has locked."""
     for draft in folder.rglob(".*.draft"):
@@ -44,14 +51,20 @@ def write_whole(path: Path, content: bytes) -> None:
 @contextmanager
 def locked(folder: Path, if_taken: str) -> Iterator[None]:
     """Keep other processes out of a folder, making it if need be. The lock dies with its process."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
+    with _writing_to(folder):
         handle = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-    except OSError as error:
-        raise UserError(f"cannot write to {folder} ({error.strerror}); choose another folder") from error
     with os.fdopen(handle) as lock:
         try:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise UserError(f"{folder} is in use: {if_taken}") from None
         yield
+
+
+@contextmanager
+def _writing_to(folder: Path) -> Iterator[None]:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield
+    except OSError as error:
+        raise UserError(f"cannot write to {folder} ({error.strerror}); choose another folder") from error

@@ -34,7 +34,7 @@ def calibrate(
     from rich.progress import Progress
 
     from denoised.cli.reports import print_calibration
-    from denoised.files import write_whole
+    from denoised.files import prepare_to_write, write_whole
     from denoised.model import calibration
     from denoised.model.fitting import STEP_COUNTS, Fitter
     from denoised.model.network import load_network
@@ -42,22 +42,24 @@ def calibrate(
 
     source = parse_model(model).source
     network, step_counts = load_network(source, read_settings()), sorted(set(steps or STEP_COUNTS))
-    _, height, width = network.checkpoint.shape
-    with Progress() as bar:
-        fitter = Fitter(network, images or (128 if height * width <= 64 * 64 else 32), lambda n: bar.advance(task, n))
-        task = bar.add_task("calibrating", total=fitter.evaluations(step_counts))
-        result = fitter.calibrate(step_counts)
     beside = Path(source).expanduser()
     path = out or (
         beside / calibration.FILE_NAME if os.access(beside, os.W_OK) else calibration.cached_path(network.checkpoint)
     )
+    prepare_to_write(path.parent)
+    earlier = calibration.find(network.checkpoint)
+    _, height, width = network.checkpoint.shape
+    with Progress() as bar:
+        fitter = Fitter(network, images or (128 if height * width <= 64 * 64 else 32), lambda n: bar.advance(task, n))
+        task = bar.add_task("calibrating", total=fitter.evaluations(step_counts))
+        result = fitter.calibrate(step_counts, earlier.fits if earlier else {})
     write_whole(path, result.model_dump_json().encode())
     print_calibration(result, path, network.checkpoint.notes.sampler)
 
 
 def train(
     data: Data,
-    out: Annotated[Path, typer.Option(help="The model's folder. The same command resumes a run in it.")],
+    out: Annotated[Path, typer.Option("--out", "-o", help="The model's folder. The same command resumes a run in it.")],
     process: Annotated[Literal["ddpm", "ncsn", "vp-sde", "ve-sde"] | None, typer.Option(show_default="ddpm")] = None,
     size: Annotated[int | None, typer.Option(metavar="PX", show_default=_CHOSEN)] = None,
     steps: Annotated[int | None, typer.Option(min=1, help="Stop at this step.", show_default="20000")] = None,
@@ -75,7 +77,7 @@ def train(
     channels: Annotated[int | None, typer.Option(help="1, 3 or 4.", show_default=_CHOSEN)] = None,
     width: Annotated[int | None, typer.Option(help="The U-Net's first level.", show_default=_CHOSEN)] = None,
     batch: Annotated[int | None, typer.Option(help="Over all processes.", show_default=_CHOSEN)] = None,
-    learning_rate: Annotated[float | None, typer.Option(show_default=_CHOSEN)] = None,
+    learning_rate: Annotated[float | None, typer.Option("--learning-rate", "--lr", show_default=_CHOSEN)] = None,
     precision: Annotated[Literal["fp32", "bf16"] | None, typer.Option(show_default=_CHOSEN)] = None,
 ) -> None:
     """Train a model on your pictures."""
@@ -102,7 +104,9 @@ def evaluate(
     guidance: Annotated[float | None, typer.Option(min=0, show_default="the model's")] = None,
     samples: Annotated[int, typer.Option(min=0, help="Pictures to draw and compare; 0 skips that.")] = 500,
     images: Annotated[int, typer.Option(min=0, help="Pictures to measure the likelihood of; 0 skips that.")] = 64,
-    sheet: Annotated[Path, typer.Option(help="Samples beside their nearest training pictures.")] = Path("nearest.png"),
+    sheet: Annotated[Path, typer.Option(dir_okay=False, help="Samples beside their nearest training pictures.")] = Path(
+        "nearest.png"
+    ),
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure bits per dimension and sample quality."""

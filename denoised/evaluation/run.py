@@ -18,7 +18,7 @@ from denoised.errors import UserError
 from denoised.evaluation.distances import Estimate, Features, frechet_distance, kernel_distance
 from denoised.evaluation.likelihood import flow_likelihood, variational_bound
 from denoised.evaluation.nearest import beside_nearest
-from denoised.files import write_whole
+from denoised.files import prepare_to_write, write_whole
 from denoised.model import drawing
 from denoised.model.checkpoint import Checkpoint
 from denoised.model.network import Network
@@ -67,6 +67,10 @@ class Evaluation(BaseModel):
 def evaluate(network: Network, data: Path, images: int, sampling: Sampling, sheet: Path) -> Evaluation:
     """Figures are measured on the test split, if the data has one; neighbours come from the training split."""
     model = network.checkpoint
+    if sampling.count:
+        if sheet.suffix.lower() != ".png":
+            raise UserError(f"--sheet {sheet} must end in .png")
+        prepare_to_write(sheet.parent)
     features = Features(network.device) if sampling.count else None
     held_out, description = _read(data, "test", model)
     log.info(

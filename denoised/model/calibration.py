@@ -70,7 +70,7 @@ def find(checkpoint: Checkpoint) -> Calibration | None:
         try:
             calibration = Calibration.model_validate_json(path.read_bytes())
         except ValidationError as error:
-            raise UserError(f"cannot read {path} ({describe(error):.200}); delete it or calibrate again") from error
+            raise UserError(f"cannot read {path} ({describe(error):.200}); delete it, and calibrate again") from error
         if calibration.fingerprint == checkpoint.fingerprint:
             return calibration
         log.warning("ignoring %s: it was fitted to other weights; run `denoised calibrate` again", path)

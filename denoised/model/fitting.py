@@ -1,7 +1,7 @@
 """Fit few-step sampler tables to a model, from its own many-step trajectories and no data."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -46,13 +46,15 @@ class Fitter:
         per_step = trials * self.searched + self.fitted + 2 * self.checked
         return (self.fitted + self.checked) * self._teacher_steps + per_step * sum(step_counts)
 
-    def calibrate(self, step_counts: Sequence[int]) -> Calibration:
+    def calibrate(self, step_counts: Sequence[int], earlier: Mapping[int, Fit]) -> Calibration:
+        """Earlier fits of other step counts are kept."""
         self._run_teacher()
-        shape, previous, fits = np.array([3.37, -2.45, 0.17, -0.44]), 6, {}
+        shape, previous, fits = np.array([3.37, -2.45, 0.17, -0.44]), 6, dict(earlier)
         for steps in sorted(step_counts):
             # More steps reach further at both ends.
             shape = self._search(steps, shape + np.array([0.6, -1.6, 0, 0]) * math.log(steps / previous))
             fits[steps], previous = self._fit_and_check(self._placement(steps, shape)), steps
+        fits = dict(sorted(fits.items()))
         return Calibration(
             fingerprint=self.checkpoint.fingerprint,
             guidance=self.checkpoint.notes.guidance,
