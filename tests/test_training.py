@@ -75,7 +75,8 @@ def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment
     assert (trained / "loss.png").exists() and (trained / "samples/0000300.png").exists()
     result = run("calibrate", trained, "--steps", 4, "--images", 32)
     assert "unipc" in result.stdout, result.stderr
-    fit = calibration.find(checkpoint.load(str(trained))).fits[4]
+    run("calibrate", trained, "--steps", 2, "--images", 16).check_returncode()
+    _, fit = calibration.find(checkpoint.load(str(trained))).fits.values()  # The first is kept.
     assert fit.quality.fidelity > fit.general.fidelity + 3
     deployment.start_worker(trained)
     client = deployment.start_api().client
@@ -129,7 +130,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(trained, data, tmp_path):
             process.send_signal(ending)
             assert process.wait(30) == status
     assert 20 < len(state_of(tmp_path / "run")["losses"]) < 300
-    assert "began with --seed 1, not 2" in run("train", data, "--out", tmp_path / "run", "--seed", 2).stderr
+    assert "began with --seed 1, not --seed 2" in run("train", data, "--out", tmp_path / "run", "--seed", 2).stderr
     assert run("train", data, "--out", tmp_path / "run", "--steps", 300).returncode == 0
     assert checkpoint.load(str(tmp_path / "run")).fingerprint == checkpoint.load(str(trained)).fingerprint
 
@@ -142,6 +143,8 @@ def test_a_folder_that_holds_something_else_is_left_alone(data, tmp_path):
 
 def test_a_model_without_its_training_state_is_left_alone(trained, data, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
+    (folder / "training/state.safetensors").write_bytes(b"cut short")
+    assert "is damaged" in run("train", data, "--out", folder).stderr
     (folder / "training/state.safetensors").unlink()
     assert "--init" in run("train", data, "--out", folder, "--steps", 1).stderr
     assert checkpoint.load(str(folder)).fingerprint == checkpoint.load(str(trained)).fingerprint
@@ -172,6 +175,13 @@ def test_pictures_are_flipped_only_on_request(flip, sides):
     dataset = Dataset(pixels, 0 * LABELS, (), None, "")
     learner = Learner(make_plan(Wishes(flip=flip, seed=1, width=8), dataset, CPU, None), dataset, CPU, None)
     assert set(learner._batch(1)[0][:, 0, 0, 0].tolist()) == sides
+
+
+def test_work_that_cannot_end_well_is_refused_at_once(trained, data, tmp_path):
+    (tmp_path / "file").touch()
+    assert "lower --batch" in run("train", data, "--out", tmp_path / "run", "--batch", 10**10).stderr
+    assert "cannot write" in run("calibrate", trained, "--out", tmp_path / "file/tables.json").stderr
+    assert "cannot write" in run("evaluate", trained, data, "--sheet", tmp_path / "file/sheet.png").stderr
 
 
 def test_two_processes_train_as_one_and_diffusers_loads_the_result(data, tmp_path):

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import os
 import sys
 
 import torch
@@ -34,6 +35,13 @@ def native_precision(device: torch.device) -> str:
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     abilities = torch.cpu.get_capabilities()
     return "bf16" if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
+
+
+def memory(device: torch.device) -> int:
+    """All of it, in bytes."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def filling_rows(device: torch.device, flop: float, pixels: int) -> int:

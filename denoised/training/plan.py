@@ -2,6 +2,7 @@
 
 import math
 import secrets
+from pathlib import Path
 from typing import Any, Final, Literal
 
 import torch
@@ -20,6 +21,7 @@ SAMPLER: Final = "dpmpp-sde"  # Fresh noise washes out a briefly trained network
 LADDER_LEVELS = 200
 # A linear chain spends a third of its steps where the picture is already lost. The SDE keeps its paper's definition.
 _USUAL_SCHEDULES = {"ddpm": "cosine", "vp-sde": "linear"}
+_LEAST_ACTIVATION_BYTES = 40  # Kept for the gradient, for each pixel and channel of the first level.
 _BETAS = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 _PREDICTIONS = {"epsilon": "epsilon", "v": "v_prediction"}
 
@@ -63,11 +65,30 @@ class Plan(BaseModel):
 
     def check_against(self, wishes: Wishes) -> None:
         for name, wanted in wishes.model_dump(exclude_none=True).items():
-            if wanted != (planned := getattr(self.wishes, name)):
+            planned = getattr(self.wishes, name)
+            if wanted != planned and not (name == "init" and planned and Path(wanted) == Path(planned)):
                 raise UserError(
-                    f"this run began with --{name.replace('_', '-')} {planned}, not {wanted};"
+                    f"this run began with {_as_flag(name, planned)}, not {_as_flag(name, wanted)};"
                     " leave the flag out to resume it, or choose another --out"
                 )
+
+    def check_batch(self, processes: int, memory: int) -> None:
+        batch, (_, height, width) = self.wishes.batch, self.architecture.image_shape
+        if batch % processes:
+            raise UserError(f"--batch {batch} must be a multiple of the {processes} processes")
+        needed = batch // processes * height * width * self.architecture.block_out_channels[0] * _LEAST_ACTIVATION_BYTES
+        if needed > memory:
+            raise UserError(
+                f"--batch {batch} at {width}×{height} needs over {needed / 1e9:.0f} GB, and the device has"
+                f" {memory / 1e9:.0f}; lower --batch, --size or --width"
+            )
+
+
+def _as_flag(name: str, value: object) -> str:
+    flag = name.replace("_", "-")
+    if isinstance(value, bool):
+        return f"--{flag}" if value else f"--no-{flag}"
+    return f"no --{flag}" if value is None else f"--{flag} {value}"
 
 
 def make_plan(

@@ -76,6 +76,7 @@ def _process_group(settings: Settings) -> Iterator[torch.device]:
     distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
     logging.getLogger("denoised").setLevel(logging.INFO if _leads() else logging.WARNING)
     yield device
+    distributed.barrier()  # torchrun ends all processes if one fails in leaving, and the first may still be saving.
     distributed.destroy_process_group()
 
 
@@ -98,8 +99,7 @@ def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device
         raise UserError(
             f"{data} is not the data that this run began with; choose another --out, with --init {folder.path}"
         )
-    if distributed.is_initialized() and plan.wishes.batch % (processes := distributed.get_world_size()):
-        raise UserError(f"--batch {plan.wishes.batch} must be a multiple of the {processes} processes")
+    plan.check_batch(distributed.get_world_size() if distributed.is_initialized() else 1, devices.memory(device))
     if _leads():
         folder.write_plan(plan)
     if plan.compiled and not can_compile:
@@ -115,9 +115,14 @@ def _read_data(data: Path, wishes: Wishes, shape: tuple[int, int, int] | None, d
         raise UserError(f"--channels {wishes.channels} cannot be given with --init, whose model has {shape[0]}")
     with datasets.opened(data, classes=wishes.classes is not False) as source:
         size = (shape[2], shape[1]) if shape else datasets.natural_size(source, 128 if device.type == "cuda" else 64)
-        log.info("data: %d pictures in %s", source.count, source.description)
+        size = (wishes.size, wishes.size) if wishes.size else size
         channels = shape[0] if shape else wishes.channels or source.channels
-        return datasets.prepare(source, (wishes.size, wishes.size) if wishes.size else size, channels)
+        log.info("data: %d pictures in %s", source.count, source.description)
+        if any(width * size[1] != height * size[0] for width, height in source.sizes):
+            log.info("pictures of another shape than %d×%d are cropped about their centre", *size)
+        if channels == 1 < source.channels:
+            log.info("colour pictures are made grey")
+        return datasets.prepare(source, size, channels)
 
 
 def _has_compiler() -> bool:
@@ -136,7 +141,7 @@ def _from_each_process(value: Value) -> list[Value]:
 
 def _announce(learner: Learner) -> None:
     plan, parameters = learner.plan, sum(parameter.numel() for parameter in learner.unet.parameters())
-    log.info("pictures: {2}×{1}, {0} channels".format(*plan.architecture.image_shape))
+    log.info("size: {2}×{1}, channels: {0}".format(*plan.architecture.image_shape))
     if plan.notes.value_range:
         log.info("values: %g is black and %g is white", *plan.notes.value_range)
     log.info("classes: %.300s", ", ".join(map(repr, plan.notes.classes or ())) or "none")
@@ -168,7 +173,10 @@ def _loop(learner: Learner, folder: RunFolder, began: float, last_step: float, s
                 log.info("step %d, loss %.4f: saved", step, _recent_loss(learner))
             if finished or interrupted:
                 return finished
-            learner.step()
+            try:
+                learner.step()
+            except torch.OutOfMemoryError as error:
+                raise UserError(f"{learner.device} is out of memory; free some, or lower --batch or --size") from error
             bar.update(task, completed=share, description=f"step {step + 1}, loss {_recent_loss(learner):.4f}")
 
 

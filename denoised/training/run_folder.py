@@ -28,10 +28,7 @@ class RunFolder:
         """None if the folder is free for a new run."""
         if self._plan.exists():
             if self._has_model and not self.has_state:
-                raise UserError(
-                    f"{self.path} holds a model, but no {self._state.name} to resume from;"
-                    f" choose a new --out, with --init {self.path} to go on from its weights"
-                )
+                raise UserError(f"{self.path} holds a model, but no state to resume from; {self._how_to_go_on}")
             try:
                 return Plan.model_validate_json(self._plan.read_bytes())
             except ValidationError as error:
@@ -51,9 +48,17 @@ class RunFolder:
     def _has_model(self) -> bool:
         return (self.path / checkpoint.SAVED_WEIGHTS).exists()
 
+    @property
+    def _how_to_go_on(self) -> str:
+        return f"choose a new --out, with --init {self.path} to go on from its weights"
+
     def restore(self, learner: Learner) -> float:
         """Returns the seconds that the run has had so far."""
-        with safetensors.safe_open(self._state, "pt") as state:
+        try:
+            state = safetensors.safe_open(self._state, "pt")
+        except safetensors.SafetensorError as error:
+            raise UserError(f"{self._state} is damaged ({error}); {self._how_to_go_on}") from error
+        with state:
             if state.metadata()["format"] != STATE_FORMAT:
                 raise UserError(f"{self._state} was written by a later version of denoised")
             learner.restore({name: state.get_tensor(name) for name in state.keys()})  # noqa: SIM118
