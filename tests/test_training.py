@@ -28,6 +28,11 @@ from tests.deployment import DENOISED, Deployment, environment, free_port, run
 
 CPU = torch.device("cpu")
 SMALL = ["--width", 8, "--batch", 8, "--seed", 1, "--precision", "fp32"]
+SAVING_EVERY_STEP = [
+    sys.executable,
+    "-c",
+    "import denoised.training.run as r; r.SAVE_SECONDS = 0; import denoised.__main__",
+]
 LABELS = np.arange(64) % 2
 SHADES = (LABELS * 0.6 + 0.2)[:, None, None] + np.random.default_rng(0).normal(0, 0.02, (64, 8, 8))
 
@@ -120,16 +125,19 @@ def state_of(folder):
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(trained, data, tmp_path):
-    arguments = ["train", data, "--out", tmp_path / "run", *SMALL, "--steps"]
-    assert run(*arguments, 20).returncode == 0
+    arguments = ["train", data, "--out", tmp_path / "run", *SMALL, "--steps", 300]
     with Deployment(tmp_path) as deployment:
-        for ending, status in [(signal.SIGKILL, -9), (signal.SIGINT, 130)]:
-            process = deployment.spawn([*DENOISED, *arguments, 300])
-            deployment.await_log(process, "resuming at step 20")
-            time.sleep(1)
-            process.send_signal(ending)
-            assert process.wait(30) == status
-    assert 20 < len(state_of(tmp_path / "run")["losses"]) < 300
+        process = deployment.spawn([*SAVING_EVERY_STEP, *arguments])  # So that the kill lands in a save.
+        deployment.await_log(process, "step 3, loss")
+        process.kill()
+        process.wait()
+        saved_steps = len(state_of(tmp_path / "run")["losses"])
+        process = deployment.spawn([*DENOISED, *arguments])
+        deployment.await_log(process, f"resuming at step {saved_steps}")
+        time.sleep(1)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130
+    assert 3 <= saved_steps < len(state_of(tmp_path / "run")["losses"]) < 300
     assert "began with --seed 1, not --seed 2" in run("train", data, "--out", tmp_path / "run", "--seed", 2).stderr
     assert run("train", data, "--out", tmp_path / "run", "--steps", 300).returncode == 0
     assert checkpoint.load(str(tmp_path / "run")).fingerprint == checkpoint.load(str(trained)).fingerprint
@@ -185,17 +193,13 @@ def test_work_that_cannot_end_well_is_refused_at_once(trained, data, tmp_path):
 
 
 def test_two_processes_train_as_one_and_diffusers_loads_the_result(data, tmp_path):
-    arguments = ["train", str(data), *map(str, SMALL), "--no-classes", "--steps", "10", "--out"]
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--master-addr=127.0.0.1",
-    ]
-    command = [*launcher, f"--master-port={free_port()}", "-m", "denoised", *arguments, tmp_path / "two"]
-    subprocess.run(command, env=environment() | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=120)
-    run(*arguments, tmp_path / "one").check_returncode()
+    arguments = ["train", str(data), *map(str, SMALL), "--no-classes", "--out"]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    for length in ("--steps=5", "--steps=10"):  # The second resumes.
+        command = [*launcher, f"--master-port={free_port()}", "-m", "denoised", *arguments, tmp_path / "two", length]
+        subprocess.run(command, env=environment() | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=120)
+    assert (tmp_path / "two/samples/0000005.png").exists()
+    run(*arguments, tmp_path / "one", "--steps=10").check_returncode()
     one, two = (state_of(tmp_path / name)["weight/conv_out.weight"] for name in ("one", "two"))
     assert one.abs().max() > 1e-4 and torch.allclose(one, two, atol=1e-5)
 
