@@ -125,19 +125,21 @@ def state_of(folder):
 
 
 def test_an_interrupted_run_resumes_to_the_same_result(trained, data, tmp_path):
-    arguments = ["train", data, "--out", tmp_path / "run", *SMALL, "--steps", 300]
+    arguments = ["train", data, "--out", tmp_path / "run", *SMALL, "--steps"]
+    assert run(*arguments, 20).returncode == 0
     with Deployment(tmp_path) as deployment:
-        process = deployment.spawn([*SAVING_EVERY_STEP, *arguments])  # So that the kill lands in a save.
-        deployment.await_log(process, "step 3, loss")
+        process = deployment.spawn([*SAVING_EVERY_STEP, *arguments, 300])  # So that the kill is likely to hit a save.
+        deployment.await_log(process, "resuming at step 20")
+        deployment.await_log(process, "step 23, loss")
         process.kill()
         process.wait()
         saved_steps = len(state_of(tmp_path / "run")["losses"])
-        process = deployment.spawn([*DENOISED, *arguments])
+        process = deployment.spawn([*DENOISED, *arguments, 300])
         deployment.await_log(process, f"resuming at step {saved_steps}")
         time.sleep(1)
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
-    assert 3 <= saved_steps < len(state_of(tmp_path / "run")["losses"]) < 300
+    assert 23 <= saved_steps < len(state_of(tmp_path / "run")["losses"]) < 300
     assert "began with --seed 1, not --seed 2" in run("train", data, "--out", tmp_path / "run", "--seed", 2).stderr
     assert run("train", data, "--out", tmp_path / "run", "--steps", 300).returncode == 0
     assert checkpoint.load(str(tmp_path / "run")).fingerprint == checkpoint.load(str(trained)).fingerprint
@@ -195,9 +197,12 @@ def test_work_that_cannot_end_well_is_refused_at_once(trained, data, tmp_path):
 def test_two_processes_train_as_one_and_diffusers_loads_the_result(data, tmp_path):
     arguments = ["train", str(data), *map(str, SMALL), "--no-classes", "--out"]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    for length in ("--steps=5", "--steps=10"):  # The second resumes.
+    variables = environment() | {"GLOO_SOCKET_IFNAME": "lo"}
+    for length in ("--steps=5", "--steps=10"):
         command = [*launcher, f"--master-port={free_port()}", "-m", "denoised", *arguments, tmp_path / "two", length]
-        subprocess.run(command, env=environment() | {"GLOO_SOCKET_IFNAME": "lo"}, check=True, timeout=120)
+        result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+        assert result.returncode == 0, result.stderr
+    assert "resuming at step 5" in result.stderr
     assert (tmp_path / "two/samples/0000005.png").exists()
     run(*arguments, tmp_path / "one", "--steps=10").check_returncode()
     one, two = (state_of(tmp_path / name)["weight/conv_out.weight"] for name in ("one", "two"))
