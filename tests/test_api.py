@@ -131,7 +131,6 @@ def test_any_body_is_refused_or_drawn(shared, fields):
 
 def test_limits_hold_without_a_declared_length(client):
     assert client.post("/v1/generate", content=iter([b" " * 40_000] * 2)).status_code == 413
-    assert "from 0 to 300" in client.post("/v1/generate", headers={"Prefer": "wait=301"}).json()["detail"]
     assert "in the body" in client.post("/v1/generate?n=2").json()["detail"]
 
 
@@ -147,6 +146,13 @@ def test_waiting(client):
     assert (response.status_code, response.json()["finished_at"]) == (202, None)
     job = client.submit(steps=40)
     assert client.get(f"/v1/jobs/{job['id']}", headers={"Prefer": "wait"}).json()["status"] == "succeeded"
+
+
+def test_a_wait_that_cannot_be_met_is_no_error(client, shared):
+    assert client.post("/v1/generate", headers={"Prefer": 'WAIT = "600"'}).json()["status"] == "succeeded"
+    assert client.post("/v1/generate", headers={"Prefer": "wait=soon"}).status_code == 202
+    impatient = shared.start_api(max_wait_seconds=0.1, default_model="tiny").client
+    assert impatient.post("/v1/generate", json=LONG, headers={"Prefer": "wait=600"}).status_code == 202
 
 
 def test_asking_for_the_picture_itself(client):

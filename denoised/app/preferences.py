@@ -13,21 +13,17 @@ PREFER_PARAMETER = {
     "description": "`wait` or `wait=seconds`: answer once the job has ended, or that time is up.",
     "schema": {"type": "string"},
 }
+_WAIT = re.compile(r'(?:^|[,;])\s*wait\s*(?:=\s*"?(?P<seconds>[0-9]+(?:\.[0-9]+)?)"?\s*)?(?:$|[,;])', re.IGNORECASE)
 
 
 def wait_seconds(request: Request) -> float | None:
-    """RFC 7240's `wait`. Without a number, it is the longest allowed."""
+    """RFC 7240's `wait`, up to the longest allowed. A preference that cannot be met is no error (section 2)."""
     preferences = ",".join(request.headers.getlist("prefer"))
-    match = re.search(r"(?:^|[,;])\s*wait\s*(?:=([^,;]*))?(?:$|[,;])", preferences, re.IGNORECASE)
+    match = _WAIT.search(preferences)
     if not match:
         return None
     longest = service_of(request).settings.max_wait_seconds
-    if match[1] is None:
-        return longest
-    number = match[1].strip(' "')
-    if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", number) or float(number) > longest:
-        raise UserError(f"Prefer: wait={number!r:.40} must be a number of seconds from 0 to {longest:g}")
-    return float(number)
+    return min(float(match["seconds"] or longest), longest)
 
 
 def wants_picture(request: Request) -> bool:
