@@ -1,6 +1,7 @@
 """Caps, fairness, expiry and operating under load."""
 
 import asyncio
+import resource
 import subprocess
 import sys
 import time
@@ -116,8 +117,14 @@ def test_a_new_worker_shares_a_queued_backlog_and_rq_info_is_right(deployment, t
     assert first.poll() is second.poll() is None
 
 
-def test_500_waiting_clients_share_few_connections(deployment, tiny):
-    client, worker = deployment.start_api().client, deployment.start_worker(tiny)
+def test_more_waiting_clients_than_the_soft_file_limit_share_few_connections(deployment, tiny):
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))  # For the API to inherit.
+    try:
+        client = deployment.start_api().client
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    worker = deployment.start_worker(tiny)
     freeze(worker)
     jobs = [client.submit(steps=1) for _ in range(10)]
 

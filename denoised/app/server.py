@@ -1,6 +1,8 @@
 """Run the application under uvicorn."""
 
 import asyncio
+import logging
+import resource
 import signal
 import socket
 
@@ -9,6 +11,10 @@ import uvicorn
 from denoised.app.main import create_app
 from denoised.app.service import CLOSING_GRACE_SECONDS, Service
 from denoised.settings import Settings
+
+log = logging.getLogger(__name__)
+
+FEW_OPEN_FILES = 4096
 
 
 class _Server(uvicorn.Server):
@@ -23,6 +29,7 @@ class _Server(uvicorn.Server):
 
 
 def run(settings: Settings, listener: socket.socket, only_models: list[str]) -> None:
+    _raise_open_file_limit()
     app = create_app(settings, only_models)
     config = uvicorn.Config(
         app,
@@ -40,3 +47,11 @@ def run(settings: Settings, listener: socket.socket, only_models: list[str]) -> 
     for number in (signal.SIGTERM, signal.SIGINT):  # uvicorn raises the signal again once it has shut down.
         signal.signal(number, server.handle_exit)
     server.run([listener])
+
+
+def _raise_open_file_limit() -> None:
+    """Each waiting client holds a file. At the limit, the event loop resets new connections and logs nothing."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    if hard < FEW_OPEN_FILES:
+        log.warning("fewer than %d clients can connect at once; raise the hard limit on open files (ulimit -Hn)", hard)
