@@ -102,6 +102,20 @@ def test_what_is_not_implemented_is_refused_by_name(folder, file, changes, words
         fingerprint(folder)
 
 
+@pytest.mark.parametrize("part", ["unet", "checkpoint-5", "checkpoint-5/unet"])
+@pytest.mark.parametrize("sign", ["index", "folder"])
+def test_the_unet_of_a_latent_pipeline_is_not_served_as_pixels(folder, tiny, part, sign):
+    shutil.copytree(folder / "unet", folder / "checkpoint-5/unet")
+    assert fingerprint(folder / part) == fingerprint(tiny)
+    if sign == "index":
+        edit(folder / "model_index.json", vqvae=["diffusers", "VQModel"])
+    else:
+        (folder / "model_index.json").unlink()
+        shutil.copytree(folder / "unet", folder / "vqvae")
+    with pytest.raises(UserError, match=r"latent .* \(it has vqvae\)"):
+        fingerprint(folder / part)
+
+
 def test_a_pickle_runs_no_code(folder, tmp_path):
     class Payload:
         def __reduce__(self):

@@ -36,6 +36,7 @@ _SOLVER_SETTINGS |= {"final_sigmas_type", "lambda_min_clipped", "predict_x0", "d
 _SOLVER_SETTINGS |= {"use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas", "use_lu_lambdas"}
 _SOLVER_SETTINGS |= {"flow_shift", "time_shift_type", "shift_terminal", "sigma_min", "sigma_max"}
 _FLOW_MATCHING_SWITCHES = {"use_flow_sigmas", "use_dynamic_shifting"}
+_AUTOENCODER_FOLDERS = ("vae", "vqvae")
 _SCHEDULERS = {"DDPM", "DDIM", "PNDM", "DPMSolverMultistep", "UniPCMultistep", "Denoised"}
 
 
@@ -134,8 +135,7 @@ def save_weights(unet: UNet, folder: Path) -> None:
 
 
 def _load_folder(folder: Path) -> Checkpoint:
-    if (folder / "model_index.json").exists():
-        _check_pipeline(_read_json(folder / "model_index.json"))
+    _check_pipeline(folder)
     weights_file = hub.choose_weights(lambda name: (folder / name).exists())
     if weights_file is None:
         raise UserError(f"it holds no {hub.WEIGHT_FILES[0]} or .bin, by itself or in unet/")
@@ -155,13 +155,23 @@ def _load_folder(folder: Path) -> Checkpoint:
     return Checkpoint(weights.read_unet(architecture, folder / weights_file), schedule, notes, folder)
 
 
-def _check_pipeline(index: dict[str, Any]) -> None:
-    parts = {name for name, part in index.items() if isinstance(part, list) and any(part)}
-    if foreign := parts - {"unet", "scheduler"}:
-        raise UserError(
-            f"{index.get('_class_name')} is a latent or text-conditioned pipeline"
-            f" (it has {', '.join(sorted(foreign))}); only pixel-space U-Nets are served"
-        )
+def _check_pipeline(folder: Path) -> None:
+    """A U-Net's own files do not say that it works on latents; only the pipeline around it does."""
+    for home in _homes(folder):
+        index = _read_json(home / "model_index.json") if (home / "model_index.json").exists() else {}
+        parts = {name for name, part in index.items() if isinstance(part, list) and any(part)}
+        parts |= {name for name in _AUTOENCODER_FOLDERS if (home / name / "config.json").exists()}
+        if foreign := parts - {"unet", "scheduler"}:
+            raise UserError(
+                f"{home} is a latent or text-conditioned pipeline (it has {', '.join(sorted(foreign))});"
+                " only pixel-space U-Nets are served"
+            )
+
+
+def _homes(folder: Path) -> list[Path]:
+    """The folder, and the pipeline or training run that it is a part of."""
+    is_part = re.fullmatch(r"checkpoint-\d+|unet(_ema)?", folder.name)
+    return [folder, *_homes(folder.parent)] if is_part else [folder]
 
 
 def _read_architecture(path: Path) -> Architecture:
@@ -172,8 +182,7 @@ def _read_architecture(path: Path) -> Architecture:
 
 
 def _find_schedule(folder: Path) -> Path:
-    within_run = re.fullmatch(r"checkpoint-\d+|unet", folder.name)
-    for home in [folder, folder.parent] if within_run else [folder]:
+    for home in _homes(folder):
         for name in hub.SCHEDULE_FILES:
             if (home / name).exists():
                 return home / name
