@@ -5,6 +5,7 @@ import hashlib
 import logging
 import os
 import platform
+import shlex
 import shutil
 import signal
 import subprocess
@@ -16,8 +17,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from denoised.files import cache_dir, replacing
+from denoised.files import replacing
 from denoised.model import checkpoint as checkpoints
+from denoised.model import library_cache
 from denoised.model.checkpoint import Checkpoint
 from denoised.model.fusion import Tuned
 
@@ -62,17 +64,30 @@ _new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_cha
 
 
 def is_installed() -> bool:
-    return bool(shutil.which(os.environ.get("CXX", "g++")))
+    return bool(shutil.which(_compiler_name()))
+
+
+def _compiler_name() -> str:
+    return os.environ.get("CXX", "g++")
 
 
 def libraries(checkpoint: Checkpoint, dtype: torch.dtype, tiles: list[int]) -> dict[int, Library]:
     """A library for each number of rows, compiling those that the cache lacks."""
     stem = f"{checkpoint.fingerprint}-{_build_id(dtype)}"
-    paths = {rows: cache_dir() / "compiled" / f"{stem}-{rows}.so" for rows in tiles}
+    names = {rows: f"{stem}-{rows}.so" for rows in tiles}
+    callers = torch.get_num_threads()
     try:
-        if missing := {rows: path for rows, path in paths.items() if not path.exists()}:
-            _compile_apart(checkpoint, dtype, missing)
-        return {rows: Library(path, torch.get_num_threads()) for rows, path in paths.items()}
+        with library_cache.using(names.values()) as cache:
+            loaded = {rows: Library(cache / name, callers) for rows, name in names.items() if (cache / name).exists()}
+        if missing := [rows for rows in names if rows not in loaded]:
+            with tempfile.TemporaryDirectory() as scratch:
+                compiled = _compile_apart(checkpoint, dtype, missing, Path(scratch))
+                with library_cache.using(names.values()) as cache:
+                    for rows in missing:
+                        with replacing(cache / names[rows]) as draft:
+                            shutil.copyfile(compiled[rows], draft)
+                        loaded[rows] = Library(cache / names[rows], callers)
+        return {rows: loaded[rows] for rows in tiles}
     except OSError as error:
         raise CompileError(str(error)) from error
 
@@ -85,20 +100,24 @@ def _build_id(dtype: torch.dtype) -> str:
     return digest.hexdigest()[:12]
 
 
-def _compile_apart(checkpoint: Checkpoint, dtype: torch.dtype, paths: dict[int, Path]) -> None:
+def _compile_apart(checkpoint: Checkpoint, dtype: torch.dtype, tiles: list[int], scratch: Path) -> dict[int, Path]:
     """Compile in other processes, so that the compiler's gigabyte is not the worker's to keep."""
     if not is_installed():
         raise CompileError("there is no C++ compiler; install g++")
     log.info("compiling the U-Net for this CPU: a minute or two, this once (DENOISED_COMPILE=false skips it)")
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as cleanup:
-        checkpoints.save(checkpoint, Path(scratch))
+    checkpoints.save(checkpoint, scratch)
+    paths = {rows: scratch / f"{rows}.so" for rows in tiles}
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    if sys.platform == "linux":
+        environment["CXX"] = str(_wrap_compiler(scratch))
+    with ExitStack() as cleanup:
         compilers = []
         for rows, path in paths.items():
-            arguments = [scratch, str(dtype).removeprefix("torch."), str(rows), str(path)]
-            report = Path(scratch, f"{rows}.log")
+            arguments = [str(scratch), str(dtype).removeprefix("torch."), str(rows), str(path)]
+            report = scratch / f"{rows}.log"
             process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__, *arguments],
-                env=os.environ | {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/{rows}", "TMPDIR": scratch},
+                env=environment | {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/{rows}"},
                 stdout=cleanup.enter_context(report.open("wb")),
                 stderr=subprocess.STDOUT,
                 process_group=0,
@@ -108,6 +127,20 @@ def _compile_apart(checkpoint: Checkpoint, dtype: torch.dtype, paths: dict[int, 
         for process, report in compilers:
             if process.wait():
                 raise CompileError(f"the compiler failed: {report.read_text(errors='replace')[-400:]!r}")
+    return paths
+
+
+def _wrap_compiler(folder: Path) -> Path:
+    """Write a script that runs the compiler, marking every object as needing no executable stack.
+
+    torch assembles the weights without that mark, so the linker would ask for an executable stack, and glibc 2.41
+    refuses to load such a library. torch has no setting for further flags, but it does heed CXX.
+    """
+    name = _compiler_name()
+    script = folder / Path(name).name  # torch tells g++ from clang++ by the name.
+    script.write_text(f'#!/bin/sh\nexec {shlex.quote(name)} -Wa,--noexecstack "$@"\n')
+    script.chmod(0o700)
+    return script
 
 
 def _end_group(process: "subprocess.Popen[bytes]") -> None:
@@ -127,8 +160,7 @@ def _compile(folder: str, dtype: str, rows: str, path: str) -> None:
     # Freezing packs the weights for oneDNN. The same code must serve any number of threads.
     options = {"freezing": True, "cpp.dynamic_threads": True, "compile_threads": 1}
     library = torch._inductor.aot_compile(program.module(), example, options=options)
-    with replacing(Path(path)) as draft:
-        shutil.copyfile(str(library), draft)
+    shutil.move(str(library), path)
 
 
 if __name__ == "__main__":
