@@ -3,13 +3,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 
-.PHONY: run install test lint slow-checks benchmark-tools
+.PHONY: run install images test lint slow-checks benchmark-tools
 
 run: install  # Flags go in ARGS, as in: make run ARGS="--port 8001"
 	@exec $(BIN)/denoised serve $(ARGS)
 
 install: .venv/.runtime
 	@scripts/provide redis-server redis-server
+
+images:  # TORCH_INDEX_URL=... chooses the build of torch, and BUILDER=docker or buildah the builder.
+	@scripts/build-images $(BUILDER)
 
 test: install .venv/.dev
 	@scripts/provide docker-compose docker-compose
@@ -23,6 +26,7 @@ lint: .venv/.dev
 	$(BIN)/lint-imports
 
 slow-checks: install .venv/.dev
+	@scripts/provide docker-compose docker-compose
 	$(BIN)/pytest tests/check_*.py
 
 benchmark-tools: install .venv/.dev
