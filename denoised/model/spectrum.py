@@ -62,5 +62,8 @@ def _cosines(size: int) -> Tensor:
 def _transform(x: Tensor, channels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """In tiles of a fixed size, like the network, so that a row's bits do not depend on the batch."""
     size = max(_TILE_PIXELS // max(len(rows) * len(columns), 32 * 32), 1)
-    tiles = [channels @ (rows @ (first_rows(size, tile) @ columns.T)).flatten(2) for tile in x.split(size)]
+    tiles = [(rows @ (first_rows(size, tile) @ columns.T)).flatten(2) for tile in x.split(size)]
+    # One channel's transform is the identity, and on CUDA a product of that shape would need a C compiler.
+    if len(channels) > 1:
+        tiles = [channels @ tile for tile in tiles]
     return torch.cat(tiles)[: len(x)].view_as(x)
