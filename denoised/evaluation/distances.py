@@ -8,10 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.errors import UserError
-from denoised.model.devices import native_precision
+from denoised.model.devices import explain_out_of_memory, native_precision
 
 FEATURE_MODEL = "facebook/dinov2-small"
 JACKKNIFE_BLOCKS = 20
+_NO_ROOM = f"there is too little free memory for {FEATURE_MODEL}; free some, or give --samples 0"
 _IMAGENET_MEAN, _IMAGENET_DEVIATION = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 
@@ -31,11 +32,13 @@ class Features:
         self._device = device
         self._dtype = torch.bfloat16 if native_precision(device) == "bf16" else torch.float32
         try:
-            self._model = AutoModel.from_pretrained(FEATURE_MODEL).to(device, self._dtype).eval()
+            with explain_out_of_memory(_NO_ROOM):
+                self._model = AutoModel.from_pretrained(FEATURE_MODEL).to(device, self._dtype).eval()
         except OSError as error:
             raise UserError(f"cannot download {FEATURE_MODEL}; check the network, or give --samples 0") from error
 
     @torch.no_grad()
+    @explain_out_of_memory(_NO_ROOM)
     def __call__(self, images: Tensor) -> Tensor:
         """(N, C, H, W) in −1 to 1 -> (N, 384)."""
         side = 112 if max(images.shape[2:]) <= 64 else 224  # Enlarging small pictures further shows nothing new.

@@ -2,30 +2,31 @@
 
 import ctypes
 import math
-import os
+import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
 from denoised.errors import UserError
+from denoised.model import gpus
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _FLOP_TO_FILL_A_CPU = 4e9  # Below this, a call's overhead outweighs its arithmetic.
 _PIXELS_TO_FILL_A_MULTIPROCESSOR = 256
+# Only torch's own GPU allocator raises OutOfMemoryError. Everything else says so in a RuntimeError's message.
+_FAILED_ALLOCATION = re.compile(
+    r"CUDA (driver )?error: out of memory|CU[A-Z]+_STATUS_\w*ALLOC(ATION)?_FAILED|std::bad_alloc|can't allocate memory"
+)
 
 
 def visible(wanted: str) -> list[torch.device]:
     """The devices that `auto`, `cpu`, `cuda` or `cuda:N` stands for."""
-    gpus = [] if wanted == "cpu" else [torch.device("cuda", i) for i in range(torch.cuda.device_count())]
-    if not wanted.startswith("cuda"):
-        return gpus or [torch.device("cpu")]
-    if chosen := [gpu for gpu in gpus if wanted in ("cuda", str(gpu))]:
-        return chosen
-    raise UserError(
-        f"DENOISED_DEVICE={wanted}, but torch {torch.__version__} sees {len(gpus)} GPUs;"
-        " check the driver, or set DENOISED_DEVICE=cpu"
-    )
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.device_count()):
+        return [torch.device("cpu")]
+    return gpus.usable(wanted)
 
 
 def native_precision(device: torch.device) -> str:
@@ -35,13 +36,6 @@ def native_precision(device: torch.device) -> str:
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     abilities = torch.cpu.get_capabilities()
     return "bf16" if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
-
-
-def memory(device: torch.device) -> int:
-    """All of it, in bytes."""
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def filling_rows(device: torch.device, flop: float, pixels: int) -> int:
@@ -70,4 +64,18 @@ def prepare(device: torch.device) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
+    """Whether an allocation failed, which leaves the device usable. Most other CUDA errors do not."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_FAILED_ALLOCATION.search(str(error)))
+
+
+@contextmanager
+def explain_out_of_memory(message: str) -> Iterator[None]:
+    """Turn a lack of memory into a UserError."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise UserError(message) from error
+        raise
