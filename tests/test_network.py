@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from denoised.errors import UserError
 from denoised.model import checkpoint, drawing, fusion, network
 from denoised.model.network import Network
 from denoised.model.quality import compare, levels
@@ -10,8 +11,9 @@ from denoised.model.repertoire import Repertoire, general_samplers
 from denoised.model.tiles import Tiles
 from denoised.settings import DEFAULT_MODEL
 from tests.pictures import pixels
+from tests.simulated_cuda import Machine, simulate
 
-CPU = torch.device("cpu")
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 @pytest.fixture(scope="module")
@@ -61,6 +63,7 @@ def test_a_fast_path_that_disagrees_with_fp32_is_not_used(tiny, monkeypatch, cap
     monkeypatch.setattr(fusion.SubpixelUpsample, "forward", lambda _, x, __: x.repeat(1, 1, 2, 2))
     fallen = Network(checkpoint.load(str(tiny)), CPU)
     assert (fallen.form, fallen.precision) == ("plain", "fp32") and "off fp32" in caplog.text
+    assert len(fallen.rejected) == 1 and "off fp32" in fallen.rejected[0] and fallen.distance < 1e-5
 
 
 def test_without_a_compiler_it_serves_uncompiled(tiny, monkeypatch, caplog):
@@ -69,16 +72,53 @@ def test_without_a_compiler_it_serves_uncompiled(tiny, monkeypatch, caplog):
     assert Network(checkpoint.load(str(tiny)), CPU).form == "fused" and "install g++" in caplog.text
 
 
-def test_too_little_memory_chooses_a_smaller_batch(tiny, monkeypatch):
-    roomy = Network._fused
+def by_position(x):
+    """Rows from the third on are one step of rounding higher."""
+    return torch.cat([x[:2], x[2:].nextafter(x[2:] + 1)])
 
-    def cramped(self, precision, rows):
-        if rows > 2:
-            raise torch.OutOfMemoryError
-        return roomy(self, precision, rows)
 
-    monkeypatch.setattr(Network, "_fused", cramped)
-    assert Network(checkpoint.load(str(tiny)), CPU).batch == 2
+def by_neighbours(x):
+    """As with a scale that is shared by the whole tile."""
+    scale = x.abs().max()
+    return x / scale * scale
+
+
+@pytest.mark.parametrize(("rounding", "tile"), [(by_position, 2), (by_neighbours, 1)])
+def test_tiles_shrink_until_a_row_has_the_same_bits_anywhere(rounding, tile, tiny, monkeypatch):
+    exact = fusion.Tuned.forward
+    monkeypatch.setattr(fusion.Tuned, "forward", lambda tuned, x, condition: exact(tuned, rounding(x), condition))
+    served = Network(checkpoint.load(str(tiny)), CPU, "fp32")
+    assert (served.form, served.batch) == ("fused", tile) and "tiles of 8" in served.rejected[0]
+    x = torch.randn(9, 3, 8, 8)
+    assert torch.equal(served(x, [(5, 0)] * 9), torch.cat([served(row, [(5, 0)]) for row in x.split(1)]))
+
+
+def test_the_signature_tells_one_arithmetic_from_another(tiny):
+    exact, again, rounded = (Network(checkpoint.load(str(tiny)), CPU, name) for name in ("fp32", "fp32", "bf16"))
+    assert exact.signature == again.signature != rounded.signature
+    assert exact.distance < 1e-5 and 1e-3 < rounded.distance < 0.05
+    assert exact.rejected == []
+
+
+def test_the_tile_never_depends_on_free_memory(tiny):
+    with simulate() as simulator:
+        roomy = Network(checkpoint.load(str(tiny)), GPU)
+    with simulate(Machine(memory=simulator.cards[0].peak)):
+        assert Network(checkpoint.load(str(tiny)), GPU).batch == roomy.batch == 32
+    # Half the tile would fit in this.
+    with simulate(Machine(memory=simulator.cards[0].peak * 3 // 4)), pytest.raises(UserError, match="too little free"):
+        Network(checkpoint.load(str(tiny)), GPU)
+
+
+@pytest.mark.parametrize(("card", "precision"), [("8.6", "bf16"), ("7.5", "fp16"), ("6.1", "fp32")])
+def test_graphs_on_each_generation_of_card_agree_with_the_cpu(card, precision, pets):
+    x, conditions = torch.randn(7, 1, 8, 12), [(100 * i, i % 4) for i in range(7)]
+    expected = drawing.plain(checkpoint.load(str(pets)).unet)(x, conditions)
+    with simulate(Machine(cards=(card,), kernels=("sm_60", "sm_75", "sm_80"))):
+        served = Network(checkpoint.load(str(pets)), GPU)
+        output = served(x.to(GPU), conditions).cpu()
+    assert (served.form, served.precision) == ("fused", precision)
+    assert (output - expected).norm() / expected.norm() < network.TOLERANCE[precision]
 
 
 @pytest.mark.parametrize("lanes", [1, 2, 5])
@@ -93,7 +133,7 @@ def test_tiles_cover_any_number_of_rows_in_order(sizes, lanes):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 def test_on_a_gpu_graphs_agree_with_the_cpu_and_rows_with_themselves(pets):
     images = {}
-    for device in (torch.device("cuda", 0), CPU):
+    for device in (GPU, CPU):
         served = Network(checkpoint.load(str(pets)), device)
         rows = drawing.start(served.checkpoint, Repertoire(served.checkpoint, device).table("ddpm", 10), range(70))
         images[device.type] = drawing.finish(served, rows, 70).cpu()

@@ -1,5 +1,6 @@
 """The U-Net as it is served: the fastest form on this device that agrees with plain fp32."""
 
+import hashlib
 import logging
 import math
 from collections.abc import Callable, Sequence
@@ -8,11 +9,10 @@ from functools import lru_cache, partial
 import torch
 from torch import Tensor, nn
 
-from denoised.errors import UserError
 from denoised.model import compiler, devices
 from denoised.model.checkpoint import Checkpoint, load
 from denoised.model.fusion import Tuned
-from denoised.model.tiles import CudaGraph, Program, Tiles
+from denoised.model.tiles import CudaGraph, Program, Tiles, keeps_rows_apart, same_bits
 from denoised.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -26,18 +26,25 @@ TILES_PER_BATCH = 4
 class Network:
     """Call it with noisy images and a (timestep, label) for each. A row's output never depends on the rest."""
 
+    form: str  # compiled, fused or plain.
+    precision: str
+    distance: float  # From plain fp32 on the probe, relative.
+    signature: str  # A digest of the output on the probe, which changes with the arithmetic.
+    rejected: list[str]  # Why each faster form or larger tile is not used.
+
     def __init__(
         self, checkpoint: Checkpoint, device: torch.device, precision: str = "auto", compiled: bool = True
     ) -> None:
-        devices.prepare(device)
-        self.checkpoint, self.device = checkpoint, device
+        self.checkpoint, self.device, self.rejected = checkpoint, device, []
         self._condition = lru_cache(maxsize=4096)(self._compute_condition)
-        precision = devices.native_precision(device) if precision == "auto" else precision
-        try:
+        # A smaller tile might fit, but its kernels may round otherwise: a seed's bytes would depend on free memory.
+        with devices.explain_out_of_memory(
+            f"{device} has too little free memory for this model; stop what else uses it, serve fewer models on it,"
+            " or choose another with DENOISED_DEVICE"
+        ):
+            devices.prepare(device)
             self._unet = checkpoint.unet.to(device)
-            self._choose_form(precision, compiled)
-        except torch.OutOfMemoryError as error:
-            raise UserError(f"{device} has too little free memory for one image of this model") from error
+            self._choose_form(devices.native_precision(device) if precision == "auto" else precision, compiled)
 
     def __call__(self, x: Tensor, conditions: Sequence[tuple[float, int]]) -> Tensor:
         return self._tiles(x, self._stack(conditions))
@@ -73,14 +80,21 @@ class Network:
             forms.insert(0, ("compiled", precision, partial(self._compiled, precision)))
         for self.form, self.precision, build in forms:
             try:
-                self._tiles = self._fit_in_memory(build, tile)
+                self._tiles = self._largest_safe_tiles(build, tile)
             except compiler.CompileError as error:
-                log.warning("not using the compiled U-Net: %s", error)
+                self._reject(f"the compiled U-Net: {error}")
                 continue
-            distance = float((self._tiles(*probe) - expected).norm() / expected.norm().clamp_min(1e-6))
-            if distance <= TOLERANCE[self.precision] or self.form == "plain":
+            output = self._tiles(*probe)
+            self.distance = float((output - expected).norm() / expected.norm().clamp_min(1e-6))
+            if self.distance <= TOLERANCE[self.precision] or self.form == "plain":
+                self.signature = hashlib.sha256(output.detach().cpu().numpy().tobytes()).hexdigest()[:12]
                 return
-            log.warning("not using the %s %s U-Net: it is %.1f%% off fp32", self.form, precision, 100 * distance)
+            self._reject(f"the {self.form} {precision} U-Net: it is {self.distance:.1%} off fp32")
+            del self._tiles  # The next form needs its memory.
+
+    def _reject(self, reason: str) -> None:
+        log.warning("not using %s", reason)
+        self.rejected.append(reason)
 
     def _fused(self, precision: str, rows: int) -> dict[int, Program]:
         tuned = Tuned(self._unet, devices.DTYPES[precision])
@@ -92,16 +106,15 @@ class Network:
         sizes = [rows, TILES_PER_BATCH] if rows == 1 and self.flop < LARGE_TILE_UP_TO_FLOP else [rows]
         return dict(compiler.libraries(self.checkpoint, devices.DTYPES[precision], sizes))
 
-    def _fit_in_memory(self, build: Callable[[int], dict[int, Program]], tile: int) -> Tiles:
+    def _largest_safe_tiles(self, build: Callable[[int], dict[int, Program]], tile: int) -> Tiles:
+        """Halve the base tile until a row's bits depend neither on its position nor on its neighbours."""
         while True:
-            try:
-                return self._keep_bit_equal(build(tile), tile)
-            except torch.OutOfMemoryError:
-                if tile == 1:
-                    raise
+            programs = build(tile)
+            if tile == 1 or keeps_rows_apart(programs[tile], *self._probe(tile)):
+                return self._keep_bit_equal(programs, tile)
+            self._reject(f"tiles of {tile} in the {self.form} U-Net: a row's bits depend on its position or neighbours")
+            del programs  # The next size needs their memory.
             tile //= 2
-            torch.cuda.empty_cache()
-            log.warning("too little memory on %s: trying %d rows at a time", self.device, tile)
 
     def _keep_bit_equal(self, programs: dict[int, Program], tile: int) -> Tiles:
         """Use further tile sizes, and lanes, only where they give the very bits of the base tile."""
@@ -116,7 +129,7 @@ class Network:
         def is_bit_equal(size: int, lanes: int = 1) -> bool:
             alone = Tiles({size: programs[size]})
             output = alone.in_lanes(lanes, x, condition) if lanes > 1 else alone(x, condition)
-            return torch.equal(output, expected)
+            return same_bits(output, expected)
 
         equal = {size: programs[size] for size in programs if size == tile or is_bit_equal(size)}
         return Tiles(equal, lanes if lanes > 1 and all(is_bit_equal(size, lanes) for size in equal) else 1)

@@ -75,6 +75,20 @@ class CudaGraph:
         return self._output.clone()
 
 
+def keeps_rows_apart(program: Program, x: Tensor, condition: Tensor) -> bool:
+    """Whether each row of a tile keeps its bits at the next position, and the first beside other neighbours."""
+    expected = program(x, condition)
+    moved = program(x.roll(1, dims=0), condition.roll(1, dims=0)).roll(-1, dims=0)
+    # Padding and larger values: one or the other changes any statistic of the whole tile.
+    firsts = (program(torch.cat([x[:1], scale * x[1:]]), condition)[0] for scale in (0, 3))
+    return same_bits(moved, expected) and all(same_bits(first, expected[0]) for first in firsts)
+
+
+def same_bits(first: Tensor, second: Tensor) -> bool:
+    """Of fp32 tensors. Unlike equality, it holds between NaNs."""
+    return torch.equal(first.view(torch.int32), second.view(torch.int32))
+
+
 def first_rows(rows: int, tensor: Tensor) -> Tensor:
     """The first `rows` rows, padded with zeros if there are fewer."""
     missing = rows - len(tensor)
