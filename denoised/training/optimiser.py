@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+from denoised.model.devices import native_precision
 from denoised.model.unet import UNet
+from denoised.training.muon import Muon
 
 MUON_RATE_FACTOR = 2
 
@@ -13,18 +15,18 @@ class Optimiser:
         convolutions = [module for module in unet.modules() if isinstance(module, nn.Conv2d)]
         kernels = [conv.weight for conv in convolutions if conv not in (unet.conv_in, unet.conv_out)]
         self._matrices = {kernel: _as_matrix(kernel.detach()) for kernel in kernels}
-        self._muon = torch.optim.Muon(list(self._matrices.values()), weight_decay=0, adjust_lr_fn="match_rms_adamw")
+        has_bf16 = native_precision(unet.conv_in.weight.device) == "bf16"
+        self._muon = Muon(self._matrices.values(), torch.bfloat16 if has_bf16 else torch.float32)
         others = [weight for weight in unet.parameters() if weight not in self._matrices]
         self._adam = torch.optim.Adam(others, betas=(0.9, 0.99), fused=True)
 
     def step(self, learning_rate: float) -> None:
         self._adam.param_groups[0]["lr"] = learning_rate
-        self._muon.param_groups[0]["lr"] = learning_rate * MUON_RATE_FACTOR
         for kernel, matrix in self._matrices.items():
             assert kernel.grad is not None
             matrix.grad = _as_matrix(kernel.grad)
         self._adam.step()
-        self._muon.step()
+        self._muon.step(learning_rate * MUON_RATE_FACTOR)
 
     def state_of(self, weight: nn.Parameter) -> dict[str, Tensor]:
         """The optimiser's own dictionary, to be saved or filled."""
