@@ -11,6 +11,7 @@ from diffusers import DDPMScheduler, UNet2DModel
 from benchmarks.timing import median_seconds
 from denoised.data import dataset as datasets
 from denoised.model import devices
+from denoised.training.batch import settle_batch
 from denoised.training.learner import Learner
 from denoised.training.plan import Wishes, make_plan
 
@@ -46,7 +47,7 @@ def main():
     devices.prepare(device)
     with datasets.opened(parser.parse_args().data) as source:
         dataset = datasets.prepare(source, datasets.natural_size(source, 64), source.channels)
-    plan = make_plan(Wishes(seed=0), dataset, device, None)
+    plan = settle_batch(make_plan(Wishes(seed=0), dataset, device, None), device, may_lower=True)
     steps = {
         "diffusers": diffusers_step(plan, dataset, device),
         "denoised, uncompiled": Learner(plan, dataset, device, None).step,

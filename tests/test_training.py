@@ -13,6 +13,7 @@ import pytest
 import safetensors.torch
 import torch
 from diffusers import DDPMPipeline
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from denoised.data.dataset import Dataset
 from denoised.model import calibration, checkpoint, drawing
@@ -20,11 +21,14 @@ from denoised.model.quality import Quality
 from denoised.model.repertoire import Repertoire
 from denoised.model.samplers import general_table
 from denoised.pictures import png
+from denoised.training import footprint
 from denoised.training.learner import Learner
+from denoised.training.muon import Muon
 from denoised.training.plan import Wishes, make_plan
 from denoised.worker.cards import card_of
 from tests import models
 from tests.deployment import DENOISED, Deployment, environment, free_port, run
+from tests.simulated_cuda import simulate
 
 CPU = torch.device("cpu")
 SMALL = ["--width", 8, "--batch", 8, "--seed", 1, "--precision", "fp32"]
@@ -54,11 +58,11 @@ def trained(data, tmp_path_factory):
     return folder
 
 
-def learner_for(base=None, classes=("dark", "light"), **wishes):
+def learner_for(base=None, classes=("dark", "light"), device=CPU, **wishes):
     pixels = png.quantise(SHADES[..., None], 8).repeat(base.shape[0] if base else 1, axis=3)
     dataset = Dataset(pixels, LABELS * bool(classes), classes, None, "")
-    plan = make_plan(Wishes(batch=8, seed=1, precision="fp32", **wishes), dataset, CPU, base)
-    return Learner(plan, dataset, CPU, base)
+    plan = make_plan(Wishes(**{"batch": 8, "seed": 1, "precision": "fp32"} | wishes), dataset, device, base)
+    return Learner(plan, dataset, device, base)
 
 
 @pytest.mark.parametrize(
@@ -194,14 +198,76 @@ def test_work_that_cannot_end_well_is_refused_at_once(trained, data, tmp_path):
     assert "cannot write" in run("evaluate", trained, data, "--sheet", tmp_path / "file/sheet.png").stderr
 
 
+def torchrun(processes, *arguments):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}"]
+    command = [*launcher, "--master-addr=127.0.0.1", f"--master-port={free_port()}", *map(str, arguments)]
+    variables = environment() | {"GLOO_SOCKET_IFNAME": "lo"}
+    result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+def test_the_default_batch_fits_the_process_with_least_memory(data, tmp_path):
+    needs = footprint.measure(learner_for(width=8).plan.architecture, CPU, bf16=False, compiled=False)
+    room_for_five = int(needs.least(5) * footprint.HEADROOM)
+    (script := tmp_path / "cramped.py").write_text(
+        "import os, types, psutil\n"
+        "if os.environ['RANK'] == '1':\n"
+        f"    psutil.virtual_memory = lambda: types.SimpleNamespace(available={3 * room_for_five})\n"
+        "import denoised.__main__\n"
+    )
+    arguments = ["--out", tmp_path / "run", "--steps=2", "--width=8", "--precision=fp32"]
+    torchrun(3, script, "train", data, *arguments)
+    assert json.loads((tmp_path / "run/training/plan.json").read_text())["wishes"]["batch"] == 3 * 4
+
+
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+@pytest.mark.parametrize("batch", [32, 256])
+def test_the_measured_footprint_brackets_the_memory_of_real_steps(precision, batch):
+    gpu = torch.device("cuda", 0)
+    with simulate():
+        learner = learner_for(device=gpu, width=16, batch=batch, precision=precision)
+        learner.step()
+        learner.step()
+        peak = torch.cuda.max_memory_allocated()
+        least = footprint.measure(learner.plan.architecture, gpu, precision == "bf16", compiled=False).least(batch)
+    assert least < peak < least * footprint.HEADROOM
+
+
+@pytest.mark.parametrize("shape", [(16, 72), (40, 24), (32, 32)])
+def test_muon_has_the_bits_of_torchs_in_bf16_and_its_direction_in_fp32(shape):
+    theirs, narrow, wide = (torch.zeros(shape) for _ in range(3))
+    oracle = torch.optim.Muon([theirs], lr=0.003, weight_decay=0, adjust_lr_fn="match_rms_adamw")
+    ours = Muon([narrow], torch.bfloat16), Muon([wide], torch.float32)
+    for gradient in torch.randn(4, *shape, generator=torch.Generator().manual_seed(0)):
+        theirs.grad = narrow.grad = wide.grad = gradient
+        oracle.step()
+        for muon in ours:
+            muon.step(0.003)
+    assert torch.equal(narrow, theirs) and (wide - theirs).norm() < 0.05 * theirs.norm()
+    torch.testing.assert_close(ours[0].state[narrow], oracle.state[theirs], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("has_bf16", [True, False])
+def test_a_cpu_computes_in_bf16_only_if_it_has_the_instructions(has_bf16, monkeypatch):
+    seen = set()
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            seen.update(argument.dtype for argument in args if isinstance(argument, torch.Tensor))
+            return operator(*args, **kwargs or {})
+
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": has_bf16})
+    learner = learner_for(width=8, precision="bf16")
+    with Watch():
+        learner.step()
+    assert (torch.bfloat16 in seen) == has_bf16
+
+
 def test_two_processes_train_as_one_and_diffusers_loads_the_result(data, tmp_path):
     arguments = ["train", str(data), *map(str, SMALL), "--no-classes", "--out"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    variables = environment() | {"GLOO_SOCKET_IFNAME": "lo"}
     for length in ("--steps=5", "--steps=10"):
-        command = [*launcher, f"--master-port={free_port()}", "-m", "denoised", *arguments, tmp_path / "two", length]
-        result = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
-        assert result.returncode == 0, result.stderr
+        result = torchrun(2, "-m", "denoised", *arguments, tmp_path / "two", length)
     assert "resuming at step 5" in result.stderr
     assert (tmp_path / "two/samples/0000005.png").exists()
     run(*arguments, tmp_path / "one", "--steps=10").check_returncode()

@@ -5,6 +5,8 @@ A step's randomness depends on the seed and its number alone, so a resumed run r
 
 import copy
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 
 import numpy as np
@@ -28,7 +30,7 @@ DECAY_FROM_STEP = 500  # Then as 1/√step, which needs no knowledge of when the
 AVERAGE_POWER = 6  # Step t weighs t⁶ in the average, so it spans the last fifth or so of any run.
 
 
-class _Conditioned(nn.Module):
+class Conditioned(nn.Module):
     """All of the U-Net in one call, which is what DDP must wrap."""
 
     def __init__(self, unet: UNet, bf16: bool, compiled: bool) -> None:
@@ -58,7 +60,7 @@ class Learner:
         self.average = copy.deepcopy(self.unet).eval().requires_grad_(False)
         self.optimiser = Optimiser(self.unet)
         self.losses: list[float] = []
-        self._network: nn.Module = _Conditioned(self.unet, plan.wishes.precision == "bf16", compiled)
+        self._network: nn.Module = Conditioned(self.unet, plan.uses_bf16(device), compiled)
         self._rank, self._ranks = 0, 1
         if distributed.is_initialized():
             self._rank, self._ranks = distributed.get_rank(), distributed.get_world_size()
@@ -71,6 +73,10 @@ class Learner:
         return Checkpoint(self.average, self.plan.schedule, self.plan.notes)
 
     def step(self) -> None:
+        with _deterministic_algorithms() if self.device.type == "cuda" else nullcontext():
+            self._step()
+
+    def _step(self) -> None:
         number = len(self.losses) + 1
         x0, labels, timesteps, noise = self._batch(number)
         times = x0.new_tensor(timesteps)
@@ -131,6 +137,19 @@ class Learner:
             timesteps,
             noise,
         )
+
+
+@contextmanager
+def _deterministic_algorithms() -> Iterator[None]:
+    """Otherwise CUDA's attention sums its gradients in any order. `warn_only` would leave it so."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode("error")
+    # This mode would also fill each new tensor with NaN, at the cost of a pass over its memory.
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 @torch.no_grad()

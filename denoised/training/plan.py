@@ -21,7 +21,6 @@ SAMPLER: Final = "dpmpp-sde"  # Fresh noise washes out a briefly trained network
 LADDER_LEVELS = 200
 # A linear chain spends a third of its steps where the picture is already lost. The SDE keeps its paper's definition.
 _USUAL_SCHEDULES = {"ddpm": "cosine", "vp-sde": "linear"}
-_LEAST_ACTIVATION_BYTES = 40  # Kept for the gradient, for each pixel and channel of the first level.
 _BETAS = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 _PREDICTIONS = {"epsilon": "epsilon", "v": "v_prediction"}
 
@@ -72,16 +71,9 @@ class Plan(BaseModel):
                     " leave the flag out to resume it, or choose another --out"
                 )
 
-    def check_batch(self, processes: int, memory: int) -> None:
-        batch, (_, height, width) = self.wishes.batch, self.architecture.image_shape
-        if batch % processes:
-            raise UserError(f"--batch {batch} must be a multiple of the {processes} processes")
-        needed = batch // processes * height * width * self.architecture.block_out_channels[0] * _LEAST_ACTIVATION_BYTES
-        if needed > memory:
-            raise UserError(
-                f"--batch {batch} at {width}×{height} needs over {needed / 1e9:.0f} GB, and the device has"
-                f" {memory / 1e9:.0f}; lower --batch, --size or --width"
-            )
+    def uses_bf16(self, device: torch.device) -> bool:
+        """Never where it would be emulated, which is far slower than fp32."""
+        return self.wishes.precision == "bf16" and native_precision(device) == "bf16"
 
 
 def _as_flag(name: str, value: object) -> str:

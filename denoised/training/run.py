@@ -2,19 +2,15 @@
 
 import logging
 import math
-import os
 import signal
 import sysconfig
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from pydantic import ValidationError
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
-from torch import distributed
 
 from denoised.data import dataset as datasets
 from denoised.data.dataset import Dataset
@@ -22,13 +18,13 @@ from denoised.errors import UserError, describe
 from denoised.files import discard_drafts, locked
 from denoised.model import checkpoint, compiler, devices
 from denoised.settings import Settings
+from denoised.training import processes
+from denoised.training.batch import settle_batch
 from denoised.training.learner import Learner
 from denoised.training.plan import Plan, Wishes, make_plan
 from denoised.training.run_folder import RunFolder
 
 log = logging.getLogger(__name__)
-
-Value = TypeVar("Value")
 
 DEFAULT_STEPS = 20_000
 SAVE_SECONDS = 120
@@ -36,15 +32,16 @@ SAVE_SECONDS = 120
 
 def train(data: Path, out: Path, wishes: Wishes, steps: int | None, minutes: float | None, settings: Settings) -> bool:
     """Returns whether the run reached its end, which is whichever of `steps` and `minutes` comes first."""
-    began, folder = time.monotonic(), RunFolder(out)
-    with _process_group(settings) as device, ExitStack() as resources:
-        if _leads():
+    began, folder, device = time.monotonic(), RunFolder(out), processes.own_device(settings.device)
+    no_room = f"{device} is out of memory; free some, or begin a run with a lower --batch, --size or --width"
+    with devices.explain_out_of_memory(no_room), processes.joined(device), ExitStack() as resources:
+        if processes.leads():
             folder.read_plan()  # Refuse a foreign folder before putting even a lock in it.
             resources.enter_context(locked(out, "another `denoised train` is writing to it"))
             discard_drafts(out)
         learner = _prepare(data, folder, wishes, device, settings.compile)
         earlier = folder.restore(learner) if folder.has_state else 0.0
-        if len(set(_from_each_process(len(learner.losses)))) > 1:
+        if len(set(processes.from_each(len(learner.losses)))) > 1:
             raise UserError(f"the hosts' copies of {out} are at different steps; share one folder")
         last_step = steps or (math.inf if minutes else DEFAULT_STEPS)
         seconds = 60 * minutes if minutes else math.inf
@@ -60,29 +57,9 @@ def train(data: Path, out: Path, wishes: Wishes, steps: int | None, minutes: flo
     return finished
 
 
-def _leads() -> bool:
-    return not distributed.is_initialized() or distributed.get_rank() == 0
-
-
-@contextmanager
-def _process_group(settings: Settings) -> Iterator[torch.device]:
-    """Under torchrun, join the other processes and take this one's GPU."""
-    visible = devices.visible(settings.device)
-    device = visible[int(os.environ.get("LOCAL_RANK", 0)) % len(visible)]
-    devices.prepare(device)
-    if "RANK" not in os.environ:
-        yield device
-        return
-    distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-    logging.getLogger("denoised").setLevel(logging.INFO if _leads() else logging.WARNING)
-    yield device
-    distributed.barrier()  # torchrun ends all processes if one fails in leaving, and the first may still be saving.
-    distributed.destroy_process_group()
-
-
 def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device, may_compile: bool) -> Learner:
     plan = folder.read_plan() if folder.has_state else None  # A run that saved nothing binds no later one.
-    if len(set(_from_each_process(plan is None))) > 1:
+    if len(set(processes.from_each(plan is None))) > 1:
         raise UserError(f"to resume on several hosts, each needs {folder.path}; share it or copy it")
     if plan:
         plan.check_against(wishes)
@@ -94,16 +71,18 @@ def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device
         plan = plan or make_plan(wishes, dataset, device, base, can_compile)
     except ValidationError as error:
         raise UserError(f"the model cannot take this size: {describe(error)}") from error
-    plan = Plan.model_validate_json(_from_each_process(plan.model_dump_json())[0])  # Each has drawn its own seed.
+    plan = Plan.model_validate_json(processes.from_each(plan.model_dump_json())[0])  # Each has drawn its own seed.
     if dataset.digest != plan.data_digest:
         raise UserError(
             f"{data} is not the data that this run began with; choose another --out, with --init {folder.path}"
         )
-    plan.check_batch(distributed.get_world_size() if distributed.is_initialized() else 1, devices.memory(device))
-    if _leads():
+    plan = settle_batch(plan, device, may_lower=wishes.batch is None)
+    if processes.leads():
         folder.write_plan(plan)
     if plan.compiled and not can_compile:
         log.warning("this run began compiled and goes on uncompiled, so its last bits will differ from an unbroken one")
+    if plan.wishes.precision == "bf16" and not plan.uses_bf16(device):
+        log.warning("%s has no bf16 arithmetic, so this run goes on in fp32", device)
     learner = Learner(plan, dataset, device, base, plan.compiled and can_compile)
     _announce(learner)
     return learner
@@ -130,15 +109,6 @@ def _has_compiler() -> bool:
     return compiler.is_installed() and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
-def _from_each_process(value: Value) -> list[Value]:
-    """In order of rank."""
-    if not distributed.is_initialized():
-        return [value]
-    values = [value] * distributed.get_world_size()
-    distributed.all_gather_object(values, value)
-    return values
-
-
 def _announce(learner: Learner) -> None:
     plan, parameters = learner.plan, sum(parameter.numel() for parameter in learner.unet.parameters())
     log.info("size: {2}×{1}, channels: {0}".format(*plan.architecture.image_shape))
@@ -161,32 +131,22 @@ def _loop(learner: Learner, folder: RunFolder, began: float, last_step: float, s
         signal.signal(number, lambda number, _: interruptions.append(number))
     columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
     saved_at = time.monotonic()
-    with Progress(*columns, transient=True, disable=not _leads()) as bar:
+    with Progress(*columns, transient=True, disable=not processes.leads()) as bar:
         task = bar.add_task("starting", total=1)
         while True:
             elapsed, step = time.monotonic() - began, len(learner.losses)
             share = max(step / last_step, elapsed / seconds if step else 0)
-            finished, interrupted = _any_process(share >= 1, bool(interruptions), device=learner.device)
-            if step and _leads() and (finished or interrupted or time.monotonic() - saved_at > SAVE_SECONDS):
+            # All processes must stop at the same step.
+            finished, interrupted = processes.any_of(share >= 1, bool(interruptions), device=learner.device)
+            if step and processes.leads() and (finished or interrupted or time.monotonic() - saved_at > SAVE_SECONDS):
                 folder.save(learner, elapsed)
                 saved_at = time.monotonic()
                 log.info("step %d, loss %.4f: saved", step, _recent_loss(learner))
             if finished or interrupted:
                 return finished
-            try:
-                learner.step()
-            except torch.OutOfMemoryError as error:
-                raise UserError(f"{learner.device} is out of memory; free some, or lower --batch or --size") from error
+            learner.step()
             bar.update(task, completed=share, description=f"step {step + 1}, loss {_recent_loss(learner):.4f}")
 
 
 def _recent_loss(learner: Learner) -> float:
     return sum(recent := learner.losses[-100:]) / len(recent)
-
-
-def _any_process(*flags: bool, device: torch.device) -> list[bool]:
-    """All processes must stop at the same step."""
-    votes = torch.tensor(flags, dtype=torch.int32, device=device)
-    if distributed.is_initialized():
-        distributed.all_reduce(votes)
-    return votes.bool().tolist()

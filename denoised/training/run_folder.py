@@ -11,6 +11,7 @@ from denoised.errors import UserError, describe
 from denoised.files import write_whole
 from denoised.model import checkpoint, drawing
 from denoised.model.samplers import general_table
+from denoised.training import processes
 from denoised.training.learner import Learner
 from denoised.training.plan import Plan
 from denoised.training.plot import loss_plot
@@ -72,14 +73,16 @@ class RunFolder:
         else:
             checkpoint.save(learner.checkpoint, self.path)
         write_whole(self.path / "loss.png", loss_plot(learner.losses))
-        write_whole(self.path / "samples" / f"{len(learner.losses):07}.png", _samples(learner.checkpoint))
+        write_whole(self.path / "samples" / f"{len(learner.losses):07}.png", _samples(learner))
 
 
 @torch.no_grad()
-def _samples(model: checkpoint.Checkpoint) -> bytes:
+def _samples(learner: Learner) -> bytes:
     """The same seeds each time; with up to ten classes, a column for each."""
+    model = learner.checkpoint
     _, height, width = model.shape
     columns = len(model.classes) if 4 <= len(model.classes) <= 10 else 6
     count = min(4 * columns, max(_SHEET_PIXELS // (height * width), 4))
     rows = drawing.start(model, general_table(model.schedule, model.notes.general_sampler, 10), range(count))
-    return drawing.sheet(drawing.finish(drawing.plain(model.unet), rows), min(columns, count))
+    at_once = learner.plan.wishes.batch // processes.count()  # What is known to fit in memory.
+    return drawing.sheet(drawing.finish(drawing.plain(model.unet), rows, at_once), min(columns, count))
