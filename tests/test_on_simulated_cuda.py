@@ -1,0 +1,167 @@
+"""The product on a simulated GPU, through its commands and HTTP. Every feature that runs on a device belongs here."""
+
+import json
+import shutil
+from typing import get_args
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+
+from denoised.jobs.request import Sampler
+from denoised.pictures import png
+from tests import simulated_cuda
+from tests.deployment import Deployment
+from tests.pictures import file_of, pixels
+from tests.simulated_cuda import BREACH, Machine
+
+SMALL = ["--width", 8, "--seed", 1]
+PICTURE = np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8)
+
+
+def succeed(*arguments, **options):
+    result = simulated_cuda.run(*arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def calibrated(pets, tmp_path_factory):
+    folder = shutil.copytree(pets, tmp_path_factory.mktemp("calibrated") / "pets")
+    succeed("calibrate", folder, "--steps", 3, "--images", 16)
+    return folder
+
+
+class Service:
+    """Both models, in one worker on the GPU."""
+
+    def __init__(self, deployment, *models):
+        self.deployment, self.models = deployment, [f"--model={model}" for model in models]
+        deployment.start_redis()
+        self.start_worker()
+        self.client = deployment.start_api().client
+
+    def start_worker(self):
+        self.worker = simulated_cuda.spawn(self.deployment, "worker", *self.models)
+        self.deployment.await_log(self.worker, "is serving")
+
+    def evaluations(self):
+        return float(self.deployment.redis.hget("denoised:counters", "evaluations"))
+
+
+@pytest.fixture(scope="module")
+def shared_service(tiny, calibrated, tmp_path_factory):
+    with Deployment(tmp_path_factory.mktemp("gpu"), default_model="tiny") as deployment:
+        yield Service(deployment, tiny, calibrated)
+
+
+@pytest.fixture
+def service(shared_service):
+    yield shared_service
+    assert BREACH not in shared_service.deployment.logs()
+
+
+def test_the_worker_uses_graphs_and_its_pictures_say_so(service):
+    assert "pets on cuda:0: fused bf16" in service.worker.log.read_text()
+    made = png.provenance(service.client.draw(steps=2)[0])
+    assert (made["device"], made["precision"]) == ("cuda", "bf16")
+
+
+@pytest.mark.parametrize("sampler", get_args(Sampler))
+def test_every_sampler_draws_a_seed_alike_alone_and_in_a_batch(service, sampler):
+    card = next(card for card in service.client.get("/v1/models").json()["models"] if card["name"] == "pets")
+    fields = {"model": "pets", "sampler": sampler, "steps": max(card["steps"][sampler]["min"], 3)}
+    together, alone = service.client.submit(seed=4, n=3, **fields), service.client.submit(seed=6, **fields)
+    first, _, third = service.client.pictures(together)
+    assert [third] == service.client.pictures(alone)
+    assert (pixels(first) != pixels(third)).any()
+
+
+def test_guidance_draws_what_the_cpu_does(service, client):
+    fields = {"model": "pets", "sampler": "ddpm", "steps": 5, "seed": 1, "n": 4, "label": "cat"}
+    on_gpu, on_cpu, unguided = (
+        np.array([pixels(picture) for picture in api.draw(guidance=guidance, **fields)])
+        for api, guidance in [(service.client, 8), (client, 8), (client, 1)]
+    )
+    assert abs(on_gpu - on_cpu).mean() < abs(on_gpu - unguided).mean() / 3
+
+
+def test_edits_with_and_without_a_mask(service):
+    def edit(**files):
+        fields = {"seed": 1, "steps": 4}
+        response = service.client.post("/v1/edit", files={"image": file_of(PICTURE), **files}, data=fields)
+        return pixels(service.client.pictures(response.json())[0])
+
+    left = np.tile(np.arange(8) < 3, (8, 1))
+    whole, masked = edit(), edit(mask=file_of(left))
+    assert (whole != PICTURE).mean() > 0.9 and (masked != PICTURE)[left].mean() > 0.9
+    assert (masked == PICTURE)[~left].all()
+
+
+def test_a_job_shows_previews_and_resumes_after_sigterm_to_the_same_bytes(service):
+    client, fields = service.client, {"sampler": "dpmpp-sde", "steps": 300, "seed": 3, "n": 2}
+    undisturbed = client.draw(**fields)
+    before = service.evaluations()
+    job = client.running(client.submit(**fields))
+    assert pixels(client.get(job["urls"]["preview"]).content).std() > 0
+    service.worker.terminate()
+    assert service.worker.wait(30) == 0
+    halted = client.job(job)
+    service.start_worker()
+    assert halted["status"] == "queued" and 0 < halted["progress"]["done"] < halted["progress"]["total"]
+    assert client.pictures(job) == undisturbed
+    assert service.evaluations() - before == halted["progress"]["total"]  # No step was taken twice.
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    path = tmp_path_factory.mktemp("data") / "noise.npz"
+    images = np.random.default_rng(0).integers(0, 256, (32, 8, 12), dtype=np.uint8)
+    np.savez(path, images=images, labels=np.array(["cat", "chèvre"] * 16))
+    return path
+
+
+def state_of(folder):
+    return safetensors.torch.load_file(folder / "training/state.safetensors")
+
+
+def test_training_resumes_exactly(data, tmp_path):
+    def train(name, steps):
+        return succeed("train", data, "--out", tmp_path / name, "--steps", steps, "--batch", 24, *SMALL).stderr
+
+    announced = train("unbroken", 6)
+    assert "on cuda:0" in announced and "precision bf16" in announced
+    train("broken", 3)
+    assert "resuming at step 3" in train("broken", 6)
+    torch.testing.assert_close(state_of(tmp_path / "broken"), state_of(tmp_path / "unbroken"), rtol=0, atol=0)
+
+
+def test_training_in_bf16_goes_on_in_fp32_on_a_card_without_it(data, tmp_path):
+    """The simulator takes any product in bf16 on this card as a breach."""
+    arguments = ["train", data, "--out", tmp_path, "--steps", 2, "--precision", "bf16", *SMALL]
+    assert "goes on in fp32" in succeed(*arguments, machine=Machine(cards=("7.5",))).stderr
+
+
+def test_an_sde_trains_in_fp32_and_its_flow_is_evaluated(data, tmp_path):
+    succeed("train", data, "--out", tmp_path, "--steps", 2, "--process", "vp-sde", "--precision", "fp32", *SMALL)
+    result = json.loads(succeed("evaluate", tmp_path, data, "--images", 2, "--samples", 0, "--json").stdout)
+    assert 7.9 < result["likelihood"]["bits_per_dimension"][0] < 10  # The data's own entropy is 8 bits.
+
+
+def test_the_default_batch_comes_from_the_free_memory(data, tmp_path):
+    arguments, small = ["train", data, "--size", 32, *SMALL, "--out"], Machine(memory=40_000_000)
+    lowered = succeed(*arguments, tmp_path / "a", "--steps=2", machine=small)
+    assert "room for a batch of 8, not the usual 128" in lowered.stderr
+    # A batch that was asked for, or that a run began with, needs no headroom.
+    succeed(*arguments, tmp_path / "b", "--steps=2", "--batch=16", machine=small)
+    refused = simulated_cuda.run(*arguments, tmp_path / "b", "--steps=3", machine=Machine(memory=20_000_000))
+    assert refused.returncode == 2 and "a batch of 16 at 32×32 needs over" in refused.stderr
+
+
+def test_evaluating_gives_the_likelihood_that_the_cpu_does(pets, data, tmp_path):
+    arguments = ["evaluate", pets, data, "--images", 2, "--steps", 2, "--json", "--samples"]
+    on_gpu = json.loads(succeed(*arguments, 20, cwd=tmp_path).stdout)
+    on_cpu = json.loads(succeed(*arguments, 0, device="cpu").stdout)
+    assert on_gpu["likelihood"]["bits_per_dimension"] == pytest.approx(on_cpu["likelihood"]["bits_per_dimension"], 1e-3)
+    assert on_gpu["quality"]["samples"] == 20 and on_gpu["quality"]["dinov2_frechet"] > 0
