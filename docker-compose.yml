@@ -1,5 +1,6 @@
 # With GPUs:  DENOISED_API_KEYS=... docker compose up
 # Without:    DENOISED_API_KEYS=... docker compose up api worker-cpu
+# After changing the source or TORCH_INDEX_URL, add --build.
 
 x-role: &role
   restart: unless-stopped
@@ -8,18 +9,29 @@ x-role: &role
   depends_on:
     redis: {condition: service_healthy}
 
+x-open-files: &open-files
+  nofile: {soft: 65536, hard: 65536}  # Every waiting client holds a connection.
+
 x-models: &models
   DENOISED_REDIS_URL: redis://redis:6379
   DENOISED_MODELS: ${DENOISED_MODELS:-}
   DENOISED_REPLACED_MODEL_SECONDS: ${DENOISED_REPLACED_MODEL_SECONDS:-}
 
-x-worker: &worker
-  <<: *role
-  build: {context: ., dockerfile: docker/Dockerfile, target: worker}
-  command: [denoised, worker]
+# Its services share every layer but no `image` name: builds that write one name at the same time can fail.
+x-worker-image: &worker-image
+  build:
+    context: .
+    dockerfile: docker/Dockerfile
+    target: worker
+    args:
+      TORCH_INDEX_URL: ${TORCH_INDEX_URL:-}
   volumes:
     - cache:/cache
     - ${DENOISED_MODEL_DIR:-./models}:/models:ro
+
+x-worker: &worker
+  <<: [*role, *worker-image]
+  command: [denoised, worker]
   healthcheck:
     test: [CMD, denoised, health]
     interval: 30s
@@ -34,6 +46,16 @@ x-worker-settings: &worker-settings
   HF_HOME: /cache/huggingface
   HF_TOKEN: ${HF_TOKEN:-}
 
+x-gpus: &gpus
+  environment:
+    <<: *worker-settings
+    DENOISED_DEVICE: cuda
+  deploy:
+    resources:
+      reservations:
+        devices:
+          - {driver: nvidia, count: all, capabilities: [gpu]}
+
 services:
   redis:
     image: redis:7.2-alpine
@@ -43,9 +65,11 @@ services:
     command: [redis-server, --appendonly, "yes", --appendfsync, always, --maxmemory-policy, noeviction, --save, ""]
     volumes:
       - redis:/data
+    ulimits: *open-files
     healthcheck:
       test: [CMD-SHELL, redis-cli ping | grep -q PONG]
       interval: 5s
+      start_period: 5m  # Redis answers only once it has read its whole append-only file.
 
   api:
     <<: *role
@@ -65,20 +89,26 @@ services:
       DENOISED_RESULT_TTL_SECONDS: ${DENOISED_RESULT_TTL_SECONDS:-}
     ports:
       - ${DENOISED_PUBLISH:-127.0.0.1:8000}:8000
+    ulimits: *open-files
     healthcheck:
       test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/healthz')"]
       interval: 10s
 
+  # Docker restarts a worker whatever its exit status. On a host whose GPUs cannot be used, this stops
+  # `docker compose up` with the remedy, before the worker starts.
+  doctor:
+    <<: [*worker-image, *gpus]
+    command: [denoised, doctor, --no-model]
+    restart: "no"
+    init: true
+    depends_on:
+      redis: {condition: service_healthy}
+
   worker:
-    <<: *worker
-    environment:
-      <<: *worker-settings
-      DENOISED_DEVICE: cuda
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - {driver: nvidia, count: all, capabilities: [gpu]}
+    <<: [*worker, *gpus]
+    depends_on:
+      redis: {condition: service_healthy}
+      doctor: {condition: service_completed_successfully}
 
   worker-cpu:
     <<: *worker

@@ -1,0 +1,111 @@
+"""The images build, and compose's services draw a picture from them. Run by `make slow-checks`."""
+
+import os
+import re
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+import torch
+
+from tests.compose import Stack, descendants
+from tests.deployment import ROOT, Client, Deployment, eventually, free_port
+from tests.pictures import pixels
+
+pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="building without a Docker engine needs root")
+
+
+@contextmanager
+def package_index(folder):
+    """A listing of folders, one for each package, is an index that pip can read."""
+    port = free_port()
+    with Deployment(folder) as deployment:
+        server = deployment.spawn([sys.executable, "-um", "http.server", "--bind", "127.0.0.1", port], cwd=folder)
+        deployment.await_log(server, "Serving HTTP")
+        yield f"http://127.0.0.1:{port}"
+
+
+def make_images(torch_index):
+    command = ["make", "images", "BUILDER=buildah", f"TORCH_INDEX_URL={torch_index}"]
+    return subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+@pytest.fixture(scope="module")
+def torch_wheel(tmp_path_factory):
+    """The build of torch that pip chooses on this host."""
+    folder = tmp_path_factory.mktemp("index") / "torch"
+    download = ["download", "--quiet", "--no-deps", "--constraint", ROOT / "constraints.txt", "--dest", folder, "torch"]
+    subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+    return next(folder.glob("*.whl"))
+
+
+@pytest.fixture(scope="module")
+def images(torch_wheel):
+    with package_index(torch_wheel.parents[1]) as index:
+        build = make_images(index)
+    assert build.returncode == 0, build.stdout
+
+
+@pytest.fixture
+def stack(images, tmp_path):
+    with Stack(tmp_path, DENOISED_API_KEYS="key") as stack:
+        yield stack
+
+
+def start_healthy(stack, name):
+    assert not stack.is_healthy(name)
+    process = stack.start(name)
+    eventually(lambda: process.poll() is not None or stack.is_healthy(name), seconds=900, pause=3)
+    assert process.poll() is None, process.log.read_text()
+    return process
+
+
+def user_of(process):
+    [program] = [child for child in descendants(process) if child.name() == "denoised"]
+    return program.uids().effective
+
+
+def test_the_services_draw_on_the_compiled_network_and_survive_redis(stack):
+    redis, api, worker = (start_healthy(stack, name) for name in ("redis", "api", "worker-cpu"))
+    assert re.search(r"ddpm-cifar10-32 on cpu: compiled ", worker.log.read_text()), worker.log.read_text()
+    assert user_of(api) == user_of(worker) == 1000
+    assert list(stack.volume("cache").glob("huggingface/**/*.safetensors"))
+    assert list(stack.volume("cache").glob("denoised/compiled/*.so"))
+
+    client = Client(f"http://127.0.0.1:{stack.api_port}", "key")
+    picture = pixels(client.draw(seed=7)[0])
+    assert picture.shape == (32, 32, 3)
+    # Neighbouring pixels differ by about 1.1 deviations in noise, and by 0.3 or so in a photograph.
+    assert abs(picture[:, 1:] - picture[:, :-1]).mean() < 0.6 * picture.std()
+
+    job = client.submit(n=2, sampler="ddpm", steps=200)
+    assert client.running(job)["status"] == "running"
+    redis.kill()
+    redis.wait()
+    start_healthy(stack, "redis")
+    assert len(client.pictures(job)) == 2
+    for path in (job["urls"]["grid"], "/metrics", "/playground/main.js"):
+        assert client.get(path).is_success, path
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this host has a GPU")
+def test_without_a_gpu_the_gpu_worker_says_so_in_one_line(stack):
+    result = stack.run("worker")
+    assert result.returncode == 2
+    lines = [line for line in result.stderr.splitlines() if not line.endswith(" status 2")]  # buildah adds those.
+    assert len(lines) == 1 and re.match("denoised: .*driver", lines[0]), result.stderr
+
+
+def test_the_api_has_no_torch_and_the_worker_has_that_of_the_index(stack, torch_wheel):
+    assert "No module named 'torch'" in stack.run("api", "python", "-c", "import torch").stderr
+    version = torch_wheel.name.split("-")[1]
+    assert f"Version: {version}\n" in stack.run("worker-cpu", "pip", "show", "torch").stdout
+    assert stack.run("worker-cpu", "pip", "check").returncode == 0
+
+
+def test_an_index_that_lacks_torch_fails_the_build(images, tmp_path):
+    with package_index(tmp_path) as index:
+        build = make_images(index)
+    assert build.returncode != 0
+    assert re.search(r"No matching distribution found for torch|Cannot install torch", build.stdout), build.stdout
