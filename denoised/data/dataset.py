@@ -41,7 +41,7 @@ class Dataset:
 
 
 @contextmanager
-def opened(path: Path, split: str = "train", classes: bool = True) -> Iterator[Source]:
+def opened(path: Path, split: str = "train", classes: bool = True, all_profiles: bool = True) -> Iterator[Source]:
     """Where the data has splits, `split` is used, or else the training one."""
     if not path.exists():
         raise UserError(f"{path} does not exist")
@@ -51,7 +51,7 @@ def opened(path: Path, split: str = "train", classes: bool = True) -> Iterator[S
         yield (
             arrays.read_arrays(file, split, classes, Path(scratch))
             if file
-            else folders.read_folder(path, split, classes)
+            else folders.read_folder(path, split, classes, all_profiles)
         )
 
 

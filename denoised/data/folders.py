@@ -5,6 +5,7 @@ import os
 import unicodedata
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,7 +14,7 @@ from PIL import ExifTags, Image
 
 from denoised.data.source import SPLITS, Size, Source, around_split_word
 from denoised.errors import UserError
-from denoised.pictures import reading
+from denoised.pictures import profiles, reading
 
 log = logging.getLogger(__name__)
 
@@ -28,7 +29,7 @@ class _Header(NamedTuple):
     extremes: tuple[float, float] | None
 
 
-def read_folder(folder: Path, split: str, classes: bool) -> Source:
+def read_folder(folder: Path, split: str, classes: bool, all_profiles: bool) -> Source:
     folder = _choose_split(folder, split)
     files = _files(folder, split)
     paths = [path for path in files if path.suffix.lower() in _SUFFIXES]
@@ -40,12 +41,12 @@ def read_folder(folder: Path, split: str, classes: bool) -> Source:
         log.info("files passed over as not pictures: %d, such as %r", len(others), others[0].name)
     labels = _labels(folder, paths) if classes else None
     with ThreadPoolExecutor() as pool:
-        headers = list(pool.map(_header, paths))
+        headers = list(pool.map(partial(_header, all_profiles=all_profiles), paths))
 
     value_range = _value_range(paths, headers)
 
     def read(index: int, size: Size, channels: int) -> np.ndarray:
-        picture = reading.read(paths[index], str(paths[index]), size)
+        picture = reading.read(paths[index], str(paths[index]), size, all_profiles=all_profiles)
         return (picture if value_range else picture.scaled(0, 65535)).flattened(channels)
 
     channels = 1 if all(header.grey for header in headers) else 3
@@ -129,15 +130,15 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="replace"))
 
 
-def _header(path: Path) -> _Header:
-    with reading.opened(path, str(path)) as image:
+def _header(path: Path, all_profiles: bool) -> _Header:
+    with reading.opened(path, str(path), all_profiles) as image:
         if image.format == "TIFF" and getattr(image, "n_frames", 1) > 1:
             raise UserError(f"{path} is a stack of pictures; save them one to a file, or as an .npy array")
         if _loses_depth(image):
             raise UserError(f"{path} is dim 16-bit colour, of which only the top 8 bits are read; give an .npy array")
         turned = image.format != "PNG" and image.getexif().get(ExifTags.Base.Orientation, 1) > 4
         size = (image.height, image.width) if turned else image.size
-        values = np.asarray(image) if reading.is_deep(image) else None
+        values = profiles.deep_values(image) if reading.is_deep(image) else None
         extremes = None if values is None else (float(values.min()), float(values.max()))
         return _Header(size, Image.getmodebase(image.mode) == "L", extremes)
 

@@ -1,15 +1,15 @@
 """The one reader of people's pictures, for uploads and training alike."""
 
-import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps
+from PIL import Image, ImageOps
 
 from denoised.errors import UserError
+from denoised.pictures import profiles
 from denoised.pictures.png import TEXT_KEY
 
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
@@ -39,13 +39,19 @@ class Picture(NamedTuple):
 
 
 @contextmanager
-def opened(source: Source, name: str) -> Iterator[Image.Image]:
-    """Open the header alone, and report any fault in the file under `name`."""
+def opened(source: Source, name: str, all_profiles: bool = True) -> Iterator[Image.Image]:
+    """Open the header alone, and report any fault in the file under `name`.
+
+    Training plans of format 1 read without `all_profiles`: a grey or palette picture loses its profile, and a colour
+    one with a profile loses its transparent colour.
+    """
     too_large = UserError(f"{name} has more than {MAX_PIXELS // 10**6} megapixels")
     try:
         with Image.open(source, formats=FORMATS) as image:
             if image.width * image.height > MAX_PIXELS:
                 raise too_large
+            if not all_profiles and "icc_profile" in image.info:
+                image.info.pop("transparency" if image.mode in ("RGB", "RGBA", "CMYK") else "icc_profile", None)
             yield image
     except Image.DecompressionBombError as error:
         raise too_large from error
@@ -59,10 +65,12 @@ def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
 
-def read(source: Source, name: str, size: tuple[int, int], *, box_filter: bool = False) -> Picture:
+def read(
+    source: Source, name: str, size: tuple[int, int], *, box_filter: bool = False, all_profiles: bool = True
+) -> Picture:
     """Upright, in sRGB, centre-cropped and resized to (width, height)."""
     resample = Image.Resampling.BOX if box_filter else Image.Resampling.LANCZOS
-    with opened(source, name) as image:
+    with opened(source, name, all_profiles) as image:
         width, height = image.size
         _scale_colour_key(image)
         image.draft(None, (4 * max(size), 4 * max(size)))  # JPEG can skip most of the work for a small result.
@@ -75,10 +83,10 @@ def read(source: Source, name: str, size: tuple[int, int], *, box_filter: bool =
             return np.atleast_3d(np.asarray(ImageOps.fit(layer, size, resample), dtype=np.float32))
 
         if is_deep(image):
-            values = np.asarray(image, dtype=np.float32)
+            values = profiles.deep_values(image)
             if not np.isfinite(values).all():
                 raise UserError(f"{name} holds NaN or infinity")
-            visible = values != image.info.get("transparency", np.nan)
+            visible = np.asarray(image) != image.info.get("transparency", np.nan)
             colour = fit(Image.fromarray(values)).clip(values.min(), values.max())
             deep = TEXT_KEY not in image.info  # The service's own pictures span 16 bits, whatever its data did.
             return Picture(
@@ -88,7 +96,7 @@ def read(source: Source, name: str, size: tuple[int, int], *, box_filter: bool =
                 not visible.all(),
                 original_size,
             )
-        layers = _in_srgb(image)
+        layers = profiles.in_srgb(image)
         transparent = layers.mode.endswith("A") and layers.getchannel("A").getextrema() != (255, 255)
         values = fit(layers) / 255
     colour, alpha = (
@@ -104,17 +112,3 @@ def _scale_colour_key(image: Image.Image) -> None:
         image.info["transparency"] = tuple(sample >> 8 for sample in key)
     elif key is not None and packing in ("L;2", "L;4"):
         image.info["transparency"] = key * 255 // (2 ** int(packing[2]) - 1)
-
-
-def _in_srgb(image: Image.Image) -> Image.Image:
-    """As L, LA, RGB or RGBA."""
-    mode = ("L" if Image.getmodebase(image.mode) == "L" else "RGB") + ("A" if image.has_transparency_data else "")
-    if (profile := image.info.get("icc_profile")) and image.mode in ("RGB", "RGBA", "CMYK"):
-        try:
-            return (
-                ImageCms.profileToProfile(image, io.BytesIO(profile), ImageCms.createProfile("sRGB"), outputMode=mode)
-                or image
-            )
-        except ImageCms.PyCMSError:
-            pass  # Viewers, too, ignore a profile that does not fit its picture.
-    return image if image.mode == mode else image.convert(mode)

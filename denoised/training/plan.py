@@ -3,7 +3,7 @@
 import math
 import secrets
 from pathlib import Path
-from typing import Any, Final, Literal
+from typing import Any, Literal
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
@@ -13,11 +13,11 @@ from denoised.errors import UserError
 from denoised.model.architecture import Architecture
 from denoised.model.checkpoint import Checkpoint, Notes
 from denoised.model.devices import native_precision
+from denoised.model.samplers import SAFE_SAMPLER
 from denoised.model.schedule import Process, Schedule
 from denoised.model.timesteps import HIGHEST_SIGMA
 
 GUIDANCE = 3.0
-SAMPLER: Final = "dpmpp-sde"  # Fresh noise washes out a briefly trained network's errors; the flow keeps them.
 LADDER_LEVELS = 200
 # A linear chain spends a third of its steps where the picture is already lost. The SDE keeps its paper's definition.
 _USUAL_SCHEDULES = {"ddpm": "cosine", "vp-sde": "linear"}
@@ -54,7 +54,7 @@ class SettledWishes(Wishes):
 
 
 class Plan(BaseModel):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2  # They differ in which ICC profiles the data is read with.
     wishes: SettledWishes
     data_digest: str
     architecture: Architecture
@@ -124,7 +124,7 @@ def make_plan(
         notes=Notes(
             classes=dataset.classes or None,
             guidance=GUIDANCE if dataset.classes else 1,
-            sampler=SAMPLER,
+            sampler=SAFE_SAMPLER,
             bit_depth=16 if dataset.value_range and channels == 1 else 8,
             value_range=dataset.value_range,
         ),

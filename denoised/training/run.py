@@ -66,7 +66,8 @@ def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device
         wishes = plan.wishes
     can_compile = may_compile and device.type == "cpu" and _has_compiler()
     base = checkpoint.load(wishes.init) if wishes.init and not plan else None
-    dataset = _read_data(data, wishes, plan.architecture.image_shape if plan else base.shape if base else None, device)
+    shape = plan.architecture.image_shape if plan else base.shape if base else None
+    dataset = _read_data(data, wishes, shape, device, all_profiles=not plan or plan.format > 1)
     try:
         plan = plan or make_plan(wishes, dataset, device, base, can_compile)
     except ValidationError as error:
@@ -88,11 +89,13 @@ def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device
     return learner
 
 
-def _read_data(data: Path, wishes: Wishes, shape: tuple[int, int, int] | None, device: torch.device) -> Dataset:
+def _read_data(
+    data: Path, wishes: Wishes, shape: tuple[int, int, int] | None, device: torch.device, all_profiles: bool
+) -> Dataset:
     """`shape` is that of the model being resumed or fine-tuned."""
     if shape and wishes.channels not in (None, shape[0]):
         raise UserError(f"--channels {wishes.channels} cannot be given with --init, whose model has {shape[0]}")
-    with datasets.opened(data, classes=wishes.classes is not False) as source:
+    with datasets.opened(data, classes=wishes.classes is not False, all_profiles=all_profiles) as source:
         size = (shape[2], shape[1]) if shape else datasets.natural_size(source, 128 if device.type == "cuda" else 64)
         size = (wishes.size, wishes.size) if wishes.size else size
         channels = shape[0] if shape else wishes.channels or source.channels
