@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import secrets
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,7 +21,7 @@ def cache_dir() -> Path:
 def replacing(path: Path, *, durable: bool = True) -> Iterator[Path]:
     """Yield a draft beside `path` that takes its place once written, so no reader sees half a file."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{os.getpid()}.draft")
+    draft = path.with_name(f".{path.name}.{secrets.token_hex(4)}.draft")  # Containers share process ids.
     try:
         yield draft
         if durable:
