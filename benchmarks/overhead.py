@@ -12,8 +12,8 @@ from PIL import Image
 from benchmarks import load
 from benchmarks.timing import median_seconds
 from denoised.model import drawing
+from denoised.model.loading import repertoire_of
 from denoised.model.network import load_network
-from denoised.model.repertoire import Repertoire
 from denoised.model.row import freeze
 from denoised.settings import DEFAULT_MODEL, read_settings
 from denoised.worker.holding import SAVE_SECONDS
@@ -58,7 +58,7 @@ def time_routes(client):
 
 def main():
     network, port = load_network(DEFAULT_MODEL, read_settings()), free_port()
-    repertoire = Repertoire(network.checkpoint, network.device)
+    repertoire = repertoire_of(network)
     table = repertoire.table("fitted", repertoire.calibration.default_steps)
     with tempfile.TemporaryDirectory() as folder, Deployment(folder) as deployment:
         process = deployment.spawn([*DENOISED, "serve", "--port", port, "--data-dir", folder], environment())
@@ -84,7 +84,7 @@ def main():
             print(f"{name:20}{statistics.median(measured):6.1f} images/s {share:5.0%}")
 
         held = rows[: 2 * network.batch]
-        saving = seconds_of(lambda: deployment.redis.hset("probe", mapping=dict(enumerate(freeze(held)))))
+        saving = seconds_of(lambda: deployment.redis.rpush("probe", *freeze(held, network.signature)))
         print(f"saving {len(held)} images' state: {saving / SAVE_SECONDS:.2%} of the time between saves")
         children = dict(zip(("Redis", "worker", "API"), psutil.Process(process.pid).children(), strict=True))
         time_routes(Client(f"http://127.0.0.1:{port}"))

@@ -9,9 +9,9 @@ import torch
 from benchmarks.reference import SEEDS, score, unipc_karras
 from denoised.evaluation.distances import Features, kernel_distance
 from denoised.model import drawing
+from denoised.model.loading import repertoire_of
 from denoised.model.network import load_network
 from denoised.model.quality import levels
-from denoised.model.repertoire import Repertoire
 from denoised.settings import DEFAULT_MODEL, read_settings
 
 
@@ -31,7 +31,7 @@ def main():
     parser.add_argument("--samples", type=int, default=192)
     parser.add_argument("--plot", type=Path, default=Path("docs/images/fidelity.png"))
     options, network = parser.parse_args(), load_network(DEFAULT_MODEL, read_settings())
-    model, repertoire = network.checkpoint, Repertoire(network.checkpoint, network.device)
+    model, repertoire = network.checkpoint, repertoire_of(network)
 
     def draw(sampler, steps, seeds):
         if sampler == "diffusers UniPC, Karras":

@@ -8,7 +8,7 @@ import time
 
 import torch
 
-from denoised.model import checkpoint, devices
+from denoised.model import calibration, checkpoint, devices
 from denoised.model.network import Network
 from denoised.model.repertoire import Repertoire
 from denoised.settings import parse_model, read_settings
@@ -43,24 +43,39 @@ def rig(network, options):
     return evaluate
 
 
+def short_of_memory_at_first(function):
+    errors = [torch.AcceleratorError("CUDA error: out of memory"), MemoryError()]
+
+    def call(*arguments):
+        if errors:
+            raise errors.pop()
+        return function(*arguments)
+
+    return call
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     parser.add_argument("--delay", type=float, default=0)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--trivial", action="store_true")
-    parser.add_argument("--fault", choices=["crash", "sticky", "hang", "nan", "inf", "memory", "seed"])
+    parser.add_argument("--fault", choices=["crash", "sticky", "hang", "nan", "inf", "memory", "courier", "seed"])
     options = parser.parse_args()
     logging.basicConfig(level="INFO")
     spec, cpu = parse_model(options.model), torch.device("cpu")
     devices.prepare(cpu)
     if options.trivial:
         torch.set_num_threads(1)  # As on a GPU's host.
-    repertoire = Repertoire(checkpoint.load(spec.source), cpu)
-    network = None if options.trivial else Network(repertoire.checkpoint, cpu)
-    precision = network.precision if network else "fp32"
-    model = ServedModel(spec.name, repertoire, rig(network, options), options.batch, precision)
-    sys.exit(Worker([model], read_settings()).run())
+    loaded, settings = checkpoint.load(spec.source), read_settings()
+    repertoire = Repertoire(loaded, cpu, calibration.history(loaded))
+    network = None if options.trivial else Network(loaded, cpu, settings.precision)
+    precision, signature = (network.precision, network.signature) if network else ("fp32", "trivial")
+    model = ServedModel(spec.name, repertoire, rig(network, options), options.batch, precision, signature)
+    if options.fault == "courier":
+        for name in ("task", "pictures", "previews"):
+            setattr(model, name, short_of_memory_at_first(getattr(model, name)))
+    sys.exit(Worker([model], settings).run())
 
 
 if __name__ == "__main__":

@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
-from tests.pictures import file_of, pixels, quarters, raw_png
+from tests.pictures import file_of, linear_profile, pixels, quarters, raw_png
 
 PICTURE = file_of(np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8))
 LEFT = np.tile(np.arange(8) < 3, (8, 1))
@@ -69,11 +70,43 @@ def test_transparency_becomes_white_and_depth_is_rescaled(client, file, level):
     assert np.unique(result(client, file, strength=0)).tolist() == [level]
 
 
+@pytest.mark.parametrize(
+    ("picture", "space", "options", "level"),
+    [
+        (Image.new("L", (9, 9), 55), "GRAY", {}, 128),  # 55 / 255 of white's light is sRGB's middle grey.
+        (Image.new("L", (9, 9), 1), "GRAY", {"kind": "TIFF"}, 13),
+        (Image.new("LA", (9, 9), (55, 128)), "GRAY", {}, 191),
+        (np.full((9, 9), 55 * 257, np.uint16), "GRAY", {}, 128),
+        (Image.new("RGB", (9, 9), (55, 55, 55)), "RGB ", {}, 128),
+        (Image.new("RGB", (9, 9), (55, 55, 55)).quantize(), "RGB ", {}, 128),
+        (Image.new("RGB", (9, 9), (55, 55, 55)).quantize(), "RGB ", {"transparency": 0}, 255),
+        (Image.new("RGB", (9, 9), (55, 55, 55)), "RGB ", {"transparency": (55, 55, 55)}, 255),
+        (Image.new("L", (9, 9), 55), "RGB ", {}, 55),  # Left on it by a conversion to grey.
+    ],
+    ids=range(9),
+)
+def test_every_kind_of_picture_is_converted_by_its_profile(client, picture, space, options, level):
+    file = file_of(picture, icc_profile=linear_profile(space), **options)
+    assert np.abs(result(client, file, strength=0) - level).max() <= 1
+
+
 def test_strength_sets_how_far_a_variation_goes(client):
     assert np.array_equal(result(client, strength=0), pixels(PICTURE))
     assert edit(client, strength=0.001).json()["progress"]["total"] == 1
     changes = [np.abs(result(client, strength=s) - pixels(PICTURE)).mean() for s in (0.001, 0.1, 0.6)]
     assert 0 < changes[0] < 4 < changes[1] < changes[2]
+
+
+def test_an_edit_does_not_add_the_noise_that_made_its_picture(client):
+    """At a low strength the change is nearly the added noise itself."""
+    earlier = [torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(7)).permute(1, 2, 0).numpy()]
+    picture = np.full((8, 8, 3), 128)
+    for _ in range(3):
+        edited = result(client, file_of(picture.astype(np.uint8)), seed=7, strength=0.02)
+        change, picture = edited - picture, edited
+        assert change.std() > 3
+        assert all(abs(np.corrcoef(change.flat, noise.flat)[0, 1]) < 0.5 for noise in earlier)
+        earlier.append(change)
 
 
 @pytest.mark.parametrize("sampler", ["unipc", "ddpm"])

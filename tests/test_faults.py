@@ -127,6 +127,14 @@ def test_running_out_of_memory_loses_no_job(deployment, api, tiny, undisturbed):
     assert "batches of 2" in deployment.logs()
 
 
+def test_running_out_of_memory_outside_a_step_loses_no_job_either(deployment, api, tiny, undisturbed):
+    worker = deployment.start_worker(tiny, rig=["--delay", 0.01, "--fault", "courier"])
+    job = api.running(api.submit(**STEADY))
+    assert api.get(job["urls"]["preview"]).is_success
+    assert api.pictures(job) == undisturbed
+    assert (api.job(job)["attempts"], worker.poll(), worker.log.read_text().count("out of memory")) == (1, None, 6)
+
+
 def test_malformed_payloads_fail_alone_and_run_nothing(deployment, api, tiny, tmp_path):
     worker = deployment.start_worker(tiny)
     freeze(worker)

@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from denoised.errors import UserError
-from denoised.model import checkpoint, drawing, fusion, network
+from denoised.model import checkpoint, drawing, fusion, network, spectrum
+from denoised.model.loading import repertoire_of
 from denoised.model.network import Network
 from denoised.model.quality import compare, levels
 from denoised.model.repertoire import Repertoire, general_samplers
@@ -22,7 +23,7 @@ def tuned(real):
 
 
 def draw(tuned, sampler, steps, seeds):
-    table = Repertoire(tuned.checkpoint, CPU).table(sampler, steps)
+    table = repertoire_of(tuned).table(sampler, steps)
     return levels(drawing.finish(tuned, drawing.start(tuned.checkpoint, table, seeds), tuned.batch))
 
 
@@ -54,6 +55,7 @@ def test_the_real_model_over_http(tuned, deployment):
     client = deployment.start_api().client
     alone = client.ended(client.submit(seed=7))
     assert (alone["request"]["sampler"], alone["request"]["steps"]) == ("fitted", 6)
+    assert client.get("/v1/models").json()["models"][0]["unsafe_samplers"] == {}
     client.submit(n=2, sampler="ddpm", steps=20)
     assert client.draw(seed=4, n=8)[3] == client.pictures(alone)[0]
     assert (pixels(client.pictures(alone)[0]) == draw(tuned, "fitted", 6, [7])[0].permute(1, 2, 0).numpy()).all()
@@ -91,6 +93,13 @@ def test_tiles_shrink_until_a_row_has_the_same_bits_anywhere(rounding, tile, tin
     assert (served.form, served.batch) == ("fused", tile) and "tiles of 8" in served.rejected[0]
     x = torch.randn(9, 3, 8, 8)
     assert torch.equal(served(x, [(5, 0)] * 9), torch.cat([served(row, [(5, 0)]) for row in x.split(1)]))
+
+
+def test_the_cosine_transform_takes_one_row_at_a_time_if_it_rounds_by_position(monkeypatch):
+    padded, x = spectrum.first_rows, torch.randn(5, 3, 8, 8)
+    monkeypatch.setattr(spectrum, "first_rows", lambda size, tile: by_position(padded(size, tile)))
+    transform = spectrum.Spectrum((3, 8, 8), CPU)
+    assert torch.equal(transform.of(x), torch.cat([transform.of(row) for row in x.split(1)]))
 
 
 def test_the_signature_tells_one_arithmetic_from_another(tiny):

@@ -149,12 +149,15 @@ def test_a_rows_bits_depend_on_neither_its_neighbours_nor_a_resume(menu, orders)
     while not all(row.done for row in rows):
         present = [i for i, row in enumerate(rows) if orders[i][2] <= turn and not row.done]
         for i, row in zip(present, step(network, [rows[i] for i in present]) if present else [], strict=True):
-            rows[i] = row if row.done else thaw(freeze([row])[0], starts[i])
+            rows[i] = row if row.done else thaw(freeze([row], "same")[0], starts[i], "same")
         turn += 1
     for start, row in zip(starts[:3], rows, strict=False):
         assert torch.equal(drawing.finish(network, [start])[0], row.x)
 
 
-def test_a_damaged_state_starts_again(menu):
-    [start] = begin(menu[1][0], [1], [0], (1, 8, 12), CPU)
-    assert thaw(b"not a state", start) is start
+def test_a_state_that_is_damaged_or_from_other_arithmetic_starts_again(menu):
+    network, recipes = menu
+    [start] = begin(recipes[0], [1], [0], (1, 8, 12), CPU)
+    [state] = freeze(step(network, [start]), "one")
+    assert [thaw(given, start, "one").step for given in (state, b"not a state")] == [1, 0]
+    assert thaw(state, start, "another") is start

@@ -6,7 +6,6 @@ import signal
 import subprocess
 import sys
 import time
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,15 +16,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from denoised.data.dataset import Dataset
 from denoised.model import calibration, checkpoint, drawing
-from denoised.model.quality import Quality
-from denoised.model.repertoire import Repertoire
 from denoised.model.samplers import general_table
 from denoised.pictures import png
 from denoised.training import footprint
 from denoised.training.learner import Learner
 from denoised.training.muon import Muon
 from denoised.training.plan import Wishes, make_plan
-from denoised.worker.cards import card_of
 from tests import models
 from tests.deployment import DENOISED, Deployment, environment, free_port, run
 from tests.simulated_cuda import simulate
@@ -75,7 +71,7 @@ def test_each_process_learns_its_classes(process, prediction, tmp_path):
     checkpoint.save(learner.checkpoint, tmp_path)
     model = checkpoint.load(str(tmp_path))
     assert model.schedule == learner.plan.schedule
-    rows = drawing.start(model, general_table(model.schedule, model.notes.general_sampler, 25), range(16))
+    rows = drawing.start(model, general_table(model.schedule, model.notes.sampler, 25), range(16))
     shades = drawing.finish(drawing.plain(model.unet), rows).mean(dim=(1, 2, 3))
     assert shades[::2].median() < -0.3 and shades[1::2].median() > 0.3
 
@@ -85,7 +81,7 @@ def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment
     result = run("calibrate", trained, "--steps", 4, "--images", 32)
     assert "unipc" in result.stdout, result.stderr
     run("calibrate", trained, "--steps", 2, "--images", 16).check_returncode()
-    _, fit = calibration.find(checkpoint.load(str(trained))).fits.values()  # The first is kept.
+    _, fit = calibration.history(checkpoint.load(str(trained)))[0].fits.values()  # The first is kept.
     assert fit.quality.fidelity > fit.general.fidelity + 3
     deployment.start_worker(trained)
     client = deployment.start_api().client
@@ -96,22 +92,6 @@ def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment
     for fields in ({"steps": 4}, {"sampler": "ddpm", "steps": 50}):
         dark, light = (png.decode(client.draw(label=label, seed=1, **fields)[0]) for label in ("dark", "light"))
         assert dark.dtype == np.uint16 and dark.mean() < 20_000 and light.mean() > 45_000
-
-
-def test_a_models_own_sampler_is_its_default_until_it_is_removed(trained, tmp_path):
-    model = checkpoint.load(str(trained))
-    good, poor = (Quality(fidelity=fidelity, worst=30, detail=1) for fidelity in (40, 20))
-    fit = calibration.Fit(timesteps=[], mixes=[], quality=good, general=poor)
-    tables = calibration.Calibration(fingerprint=model.fingerprint, guidance=3, default_steps=6, fits={6: fit})
-    (tmp_path / calibration.FILE_NAME).write_text(tables.model_dump_json())
-
-    def defaults(sampler):
-        checkpoint.save(replace(model, notes=model.notes.model_copy(update={"sampler": sampler})), tmp_path)
-        card = card_of("shades", Repertoire(checkpoint.load(str(tmp_path)), CPU))
-        return card.defaults.sampler, card.defaults.steps, card.defaults.general_sampler
-
-    assert defaults(model.notes.sampler) == ("dpmpp-sde", 25, "dpmpp-sde")
-    assert defaults(None) == ("fitted", 6, "unipc")
 
 
 def test_evaluating(trained, data, tmp_path):

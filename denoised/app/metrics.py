@@ -25,8 +25,14 @@ _HISTOGRAMS = {"wait": "Time from submission to start", "run": "Time from start 
 _BUCKET_POWERS = range(-6, 13)  # Redis counts each duration under the next power of two.
 
 
-def render(statistics: dict[str, Any]) -> bytes:
-    return generate_latest(_Snapshot(statistics))
+def render(statistics: dict[str, Any], earlier_versions: set[str]) -> bytes:
+    """A model's earlier fingerprints show only while they have jobs, or its workers would count twice."""
+    versions = {
+        version: state
+        for version, state in dict(statistics["versions"]).items()
+        if version not in earlier_versions or state["queued"] or state["running"]
+    }
+    return generate_latest(_Snapshot(statistics | {"versions": versions}))
 
 
 class _Snapshot(Collector):
@@ -37,7 +43,7 @@ class _Snapshot(Collector):
     def collect(self) -> Iterator[Metric]:
         for field, (name, meaning) in _BY_VERSION.items():
             gauge = GaugeMetricFamily(f"denoised_{name}", meaning, labels=["model", "fingerprint"])
-            for version, state in dict(self._statistics["versions"]).items():
+            for version, state in self._statistics["versions"].items():
                 gauge.add_metric(version.rsplit("@", 1), state[field])
             yield gauge
         for name, meaning in _GAUGES.items():

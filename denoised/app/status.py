@@ -28,7 +28,7 @@ async def list_models(request: Request) -> Models:
     service.keys.owner(request)
     cards = await service.cards()
     current = {card.name: card for card in reversed(cards)}
-    shown = [card for card in cards if card.workers or card is current[card.name]]
+    shown = [card for card in cards if (card.workers and not card.is_earlier) or card is current[card.name]]
     return Models(models=sorted(shown, key=lambda card: card.name != service.default_model))
 
 
@@ -51,4 +51,5 @@ async def read_metrics(request: Request) -> Response:
     """Prometheus metrics of the whole deployment; every API process gives the same."""
     service = service_of(request)
     service.keys.owner(request)
-    return Response(metrics.render(await service.desk.statistics()), media_type=CONTENT_TYPE_LATEST)
+    earlier = {card.version for card in await service.cards() if card.is_earlier}
+    return Response(metrics.render(await service.desk.statistics(), earlier), media_type=CONTENT_TYPE_LATEST)

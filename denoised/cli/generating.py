@@ -25,6 +25,8 @@ def generate(
     key: Annotated[str | None, typer.Option(envvar="DENOISED_API_KEY")] = None,
     model: Text = None,
     fingerprint: Text = None,
+    table: Text = None,
+    precision: Text = None,
     sampler: Text = None,
     steps: Count = None,
     eta: Number = None,

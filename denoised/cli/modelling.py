@@ -36,7 +36,9 @@ def calibrate(
     from denoised.cli.reports import print_calibration
     from denoised.files import prepare_to_write, write_whole
     from denoised.model import calibration
+    from denoised.model.devices import explain_out_of_memory
     from denoised.model.fitting import STEP_COUNTS, Fitter
+    from denoised.model.loading import repertoire_of
     from denoised.model.network import load_network
     from denoised.settings import parse_model, read_settings
 
@@ -47,14 +49,17 @@ def calibrate(
         beside / calibration.FILE_NAME if os.access(beside, os.W_OK) else calibration.cached_path(network.checkpoint)
     )
     prepare_to_write(path.parent)
-    earlier = calibration.find(network.checkpoint)
+    before = repertoire_of(network)
+    same_guidance = before.calibration and before.calibration.guidance == network.checkpoint.notes.guidance
     _, height, width = network.checkpoint.shape
-    with Progress() as bar:
+    with Progress() as bar, explain_out_of_memory(f"{network.device} is out of memory; free some, or lower --images"):
         fitter = Fitter(network, images or (128 if height * width <= 64 * 64 else 32), lambda n: bar.advance(task, n))
         task = bar.add_task("calibrating", total=fitter.evaluations(step_counts))
-        result = fitter.calibrate(step_counts, earlier.fits if earlier else {})
-    write_whole(path, result.model_dump_json().encode())
-    print_calibration(result, path, network.checkpoint.notes.sampler)
+        result = fitter.calibrate(step_counts, before.calibration.fits if before.calibration and same_guidance else {})
+    if not before.flow_is_safe:
+        result.default_steps = None
+    write_whole(path, result.following(list(before.calibrations)).model_dump_json().encode())
+    print_calibration(result, path, network.checkpoint.notes.sampler, before.flow_is_safe)
 
 
 def train(
@@ -116,8 +121,9 @@ def evaluate(
     from denoised.evaluation.run import Sampling, evaluate
     from denoised.jobs.request import GenerateRequest
     from denoised.jobs.resolving import resolve
+    from denoised.model.devices import explain_out_of_memory
+    from denoised.model.loading import repertoire_of
     from denoised.model.network import load_network
-    from denoised.model.repertoire import Repertoire
     from denoised.settings import parse_model, read_settings
     from denoised.worker.cards import card_of
 
@@ -127,7 +133,7 @@ def evaluate(
         raise UserError(f"bad flag: {describe(error)}") from error
     spec = parse_model(model)
     network = load_network(spec.source, read_settings())
-    repertoire = Repertoire(network.checkpoint, network.device)
+    repertoire = repertoire_of(network)
     order = resolve(request, card_of(spec.name, repertoire))  # The very defaults that a caller would get.
     sampling = Sampling(
         samples,
@@ -135,7 +141,8 @@ def evaluate(
         repertoire.table(order.sampler, order.steps, guided=order.guidance_scale != 1),
         order.guidance_scale,
     )
-    result = evaluate(network, data, images, sampling, sheet)
+    with explain_out_of_memory(f"{network.device} is out of memory; free some, or give --images 0 or fewer --samples"):
+        result = evaluate(network, data, images, sampling, sheet)
     if as_json:
         print(result.model_dump_json(indent=2))
     else:

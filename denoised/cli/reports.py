@@ -11,14 +11,19 @@ if TYPE_CHECKING:
     from denoised.model.calibration import Calibration
 
 
-def print_calibration(calibration: "Calibration", path: Path, own_sampler: str | None) -> None:
+def print_calibration(calibration: "Calibration", path: Path, own_sampler: str | None, flow_is_safe: bool) -> None:
     table = Table("steps", "sampler", "fidelity, dB", "worst of 32", "detail", title="On seeds that were not fitted")
     for steps, fit in calibration.fits.items():
         for name, quality in (("fitted", fit.quality), ("unipc", fit.general)):
             table.add_row(str(steps), name, f"{quality.fidelity:.1f}", f"{quality.worst:.1f}", f"{quality.detail:.2f}")
         table.add_section()
     Console().print(table)
-    if calibration.default_steps and own_sampler:
+    if not flow_is_safe:
+        print(
+            "The default stays as it is: these tables follow the model's flow, which ends in noise for some seeds."
+            " Train it for longer. Until then, only requests that give sampler=fitted and its steps use them."
+        )
+    elif calibration.default_steps and own_sampler:
         print(
             f"The default stays {own_sampler}, which the model's denoised.json names; requests for these steps get"
             " fitted where it beats unipc. If `denoised evaluate --sampler fitted` finds it as good, remove"

@@ -53,6 +53,11 @@ class Bulk:
         self._delete(trial)
         request = {name: value for name, value in trial["request"].items() if name not in ("n", "seed")}
         card = self._card(request)
+        if "precision" not in request:  # Pinned, so that workers of different precisions do not mix the set.
+            while not card["workers"]:
+                time.sleep(RECOUNT_SECONDS)
+                card = self._card(request)
+            request["precision"] = card["precisions"][0]
         if balanced and ("label" in request or not card["classes"]):
             raise UserError("--balanced needs a model with classes, and no --label")
         manifest = Manifest(
@@ -157,7 +162,8 @@ class Bulk:
 
     def _card(self, request: Document) -> Document:
         for card in self._connection.send("GET", "v1/models").json()["models"]:
-            if (card["name"], card["fingerprint"]) == (request["model"], request["fingerprint"]):
+            fingerprints = [card["fingerprint"], *card["earlier_fingerprints"]]
+            if card["name"] == request["model"] and request["fingerprint"] in fingerprints:
                 if not card["workers"]:
                     log.warning("no worker is serving %r; waiting for one", card["name"])
                 return card

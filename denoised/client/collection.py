@@ -10,13 +10,14 @@ from pydantic import BaseModel, ValidationError
 from denoised.errors import UserError, describe
 from denoised.files import write_whole
 from denoised.jobs.request import seed_of
+from denoised.pictures import png
 
 MANIFEST = "manifest.json"
 
 
 class Manifest(BaseModel):
     format: Literal[1] = 1
-    request: dict[str, Any]  # Resolved, with the fingerprint, and without `n` and `seed`.
+    request: dict[str, Any]  # Resolved, with the fingerprint and precision, and without `n` and `seed`.
     seed: int
     n: int
     class_folders: list[str] = []
@@ -51,29 +52,38 @@ class Collection:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    if (folder / MANIFEST).exists():
-        try:
-            return Manifest.model_validate_json((folder / MANIFEST).read_bytes())
-        except ValidationError as error:
-            raise UserError(
-                f"{folder / MANIFEST} is not one of ours ({describe(error):.200}); choose another --out"
-            ) from error
-    return None
+    if not (folder / MANIFEST).exists():
+        return None
+    try:
+        manifest = Manifest.model_validate_json((folder / MANIFEST).read_bytes())
+    except ValidationError as error:
+        raise UserError(
+            f"{folder / MANIFEST} is not one of ours ({describe(error):.200}); choose another --out"
+        ) from error
+    if "precision" not in manifest.request and (picture := next(_pictures(folder, manifest), None)):
+        manifest.request["precision"] = png.provenance(picture.read_bytes())["precision"]
+    return manifest
+
+
+def _pictures(folder: Path, manifest: Manifest) -> Iterator[Path]:
+    for name in ("", *manifest.class_folders):
+        yield from (path for path in (folder / name).glob("*.png") if path.stem.isdecimal())
 
 
 def open_collection(folder: Path, wanted: Manifest) -> Collection:
     """Start a set, or go on with the same one; a larger `n` extends it."""
     found = read_manifest(folder)
     if found is None:
-        for place in {folder / name for name in ("", *wanted.class_folders)}:
-            if stranger := next((path for path in place.glob("*.png") if path.stem.isdecimal()), None):
-                raise UserError(f"{stranger} is there with no {MANIFEST} to say how it was made; choose another --out")
+        if stranger := next(_pictures(folder, wanted), None):
+            raise UserError(f"{stranger} is there with no {MANIFEST} to say how it was made; choose another --out")
     else:
-        was, now = found.settings(), wanted.settings()
+        now = wanted.settings()
+        was = {"precision": now["precision"]} | found.settings()  # A set with no pictures may not have one yet.
         if name := next((name for name in sorted(was | now) if was.get(name) != now.get(name)), None):
             raise UserError(
                 f"{folder} was made with {name}={was.get(name)!r}, not {now.get(name)!r}; choose another --out"
             )
+        wanted = wanted.model_copy(update={"class_folders": found.class_folders})  # Classes may have been renamed.
     kept = wanted.model_copy(update={"n": max(wanted.n, found.n if found else 0)})
     write_whole(folder / MANIFEST, kept.model_dump_json(indent=2).encode())
     for draft in folder.rglob(".*.png.*.draft"):  # Left by a run that was killed.

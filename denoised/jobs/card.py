@@ -2,9 +2,9 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from denoised.jobs.request import Sampler
+from denoised.jobs.request import Precision, Sampler
 
 
 class StepRange(BaseModel):
@@ -17,6 +17,12 @@ class Fitted(BaseModel):
     """The cases for which a table was fitted."""
 
     steps: list[int]
+    guidance: float
+
+
+class FittedTable(BaseModel):
+    id: str
+    steps: int
     guidance: float
 
 
@@ -39,9 +45,16 @@ class Card(BaseModel):
     classes: list[str]
     samplers: list[Sampler]
     steps: dict[Sampler, StepRange]
+    unsafe_samplers: dict[Sampler, StepRange] = Field(
+        {}, description="They draw noise from this model, so a request must give both `sampler` and `steps`."
+    )
     fitted: Fitted | None
+    tables: list[FittedTable] = Field([], description="The fitted sampler's, the latest first.")
     defaults: Defaults
-    workers: int = 0  # Those alive now.
+    earlier_fingerprints: list[str] = Field([], description="Pinned, they give the pictures that they always did.")
+    is_earlier: bool = Field(False, description="This card serves only requests that pin its fingerprint.")
+    workers: int = Field(0, description="Those alive now.")
+    precisions: list[Precision] = Field([], description="Those of the live workers, the commonest first.")
 
     @property
     def version(self) -> str:

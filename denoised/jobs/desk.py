@@ -3,8 +3,10 @@
 import asyncio
 import json
 import secrets
+from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from redis.asyncio import BlockingConnectionPool, Redis
@@ -94,6 +96,12 @@ class Desk:
             "fetched": "0" * order.n,
             "bytes": order.n * card.png_bytes + sum(map(len, inputs.values())),
         }
+        if order.table:
+            job["table"] = order.table
+        if order.precision:
+            job |= {"precision": order.precision, "precision_asked": 1}
+        if order.label is not None:
+            inputs = {**inputs, "label": b"%d" % card.classes.index(order.label)}
         if replay:
             job |= {"replay": f"{owner}:{replay.key}", "digest": replay.request}
         limits = self._settings.model_dump(include={"max_queued_per_key", "max_queued", "max_stored_bytes"})
@@ -136,9 +144,12 @@ class Desk:
 
     async def cards(self) -> list[Card]:
         """Live versions first, the newest leading; then the rest, by when a worker last served them."""
-        entries = await self._run("cards")
-        entries.sort(key=lambda entry: (entry[1] > 0, float(entry[2] if entry[1] else entry[3])), reverse=True)
-        return [Card.model_validate(json.loads(card) | {"workers": workers}) for card, workers, *_ in entries]
+        ranked = []
+        for text, workers, precisions, first_seen, last_seen in await self._run("cards"):
+            commonest = [precision.decode() for precision, _ in Counter(precisions).most_common()]
+            card = Card.model_validate(json.loads(text) | {"workers": workers, "precisions": commonest})
+            ranked.append(((workers > 0, not card.is_earlier, float(first_seen if workers else last_seen)), card))
+        return [card for _, card in sorted(ranked, key=itemgetter(0), reverse=True)]
 
     async def statistics(self) -> dict[str, Any]:
         return json.loads(await self._run("statistics"))

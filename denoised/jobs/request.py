@@ -9,6 +9,7 @@ MAX_STEPS = 10_000
 SEEDS = 2**32
 
 Sampler = Literal["ddpm", "ddim", "dpmpp", "dpmpp-sde", "unipc", "fitted", "langevin", "sde", "pc"]
+Precision = Literal["fp32", "bf16", "fp16"]
 Repaint = Literal["white", "black", "transparent", "opaque"]
 
 
@@ -43,6 +44,8 @@ class GenerateRequest(BaseModel):
 
     model: Name | None = Field(None, description="A served model's name.")
     fingerprint: Name | None = Field(None, description="Pins the model's version.")
+    table: Name | None = Field(None, description="Pins a table of the fitted sampler.")
+    precision: Precision | None = Field(None, description="Only a worker of this precision draws it.")
     n: Count | None = Field(None, description="How many images; 1 by default.")
     seed: Seed | None = Field(None, description="Image i uses (seed + i) mod 2³²; random by default.")
     sampler: Sampler | None = None
@@ -74,6 +77,8 @@ class Order(BaseModel):
     seed: Seed
     sampler: Sampler
     steps: Steps
+    table: str | None = _IF_IT_APPLIES
+    precision: Precision | None = _IF_IT_APPLIES
     eta: Share | None = _IF_IT_APPLIES
     label: str | None = _IF_IT_APPLIES
     guidance: Guidance | None = _IF_IT_APPLIES

@@ -13,7 +13,7 @@ INPAINTING_EVALUATIONS = 100  # Resampling brings short runs up to about this ma
 
 
 class VersionGone(UserError):
-    """No worker offers the pinned fingerprint."""
+    """No worker offers the pinned fingerprint, table or precision."""
 
 
 def choose_card(cards: list[Card], request: GenerateRequest, default_model: str | None) -> Card:
@@ -31,7 +31,8 @@ def choose_card(cards: list[Card], request: GenerateRequest, default_model: str 
     if request.fingerprint is None:
         return versions[0]
     for card in versions:
-        if card.fingerprint == request.fingerprint and (card.workers or card is versions[0]):
+        still_offered = card.workers or card is versions[0] or card.fingerprint in versions[0].earlier_fingerprints
+        if card.fingerprint == request.fingerprint and still_offered:
             return card
     raise VersionGone(
         f"no worker offers fingerprint={request.fingerprint!r}; {name} is now at {versions[0].fingerprint}"
@@ -40,10 +41,16 @@ def choose_card(cards: list[Card], request: GenerateRequest, default_model: str 
 
 def resolve(request: GenerateRequest, card: Card) -> Order:
     """For an inpainting request, `repaint` has been settled from the mask."""
+    if request.precision and card.workers and request.precision not in card.precisions:
+        raise VersionGone(
+            f"no worker draws {card.name} with precision={request.precision!r};"
+            f" start one with DENOISED_PRECISION={request.precision}"
+        )
     guidance = _guidance(request, card)
-    sampler, steps = _sampler_and_steps(request, card, guidance)
+    sampler, steps = _pinned_table(request, card, guidance) if request.table else _sampler(request, card, guidance)
     if request.eta and sampler != "ddim":
         raise UserError(f"eta={request.eta} applies to sampler 'ddim' only, not to {sampler!r}")
+    latest_table = next((table.id for table in card.tables if table.steps == steps), None)
     return Order(
         model=card.name,
         fingerprint=card.fingerprint,
@@ -51,6 +58,8 @@ def resolve(request: GenerateRequest, card: Card) -> Order:
         seed=secrets.randbelow(SEEDS) if request.seed is None else request.seed,
         sampler=sampler,
         steps=steps,
+        table=(request.table or latest_table) if sampler == "fitted" else None,
+        precision=request.precision,
         eta=(request.eta or None),
         label=_label(request.label, card),
         guidance=guidance,
@@ -58,19 +67,39 @@ def resolve(request: GenerateRequest, card: Card) -> Order:
     )
 
 
-def _sampler_and_steps(request: GenerateRequest, card: Card, guidance: float | None) -> tuple[Sampler, int]:
+def _pinned_table(request: GenerateRequest, card: Card, guidance: float | None) -> tuple[Sampler, int]:
+    table = next((table for table in card.tables if table.id == request.table), None)
+    if table is None:
+        raise VersionGone(f"{card.name} has no table={request.table!r}; its workers need the calibration that had it")
+    fits = request.sampler in (None, "fitted") and request.steps in (None, table.steps)
+    if not fits or guidance not in (None, table.guidance) or isinstance(request, EditRequest):
+        raise UserError(
+            f"table={table.id!r} is for new pictures with sampler='fitted', steps={table.steps} and"
+            f" guidance={table.guidance:g}; leave it out to change these"
+        )
+    return "fitted", table.steps
+
+
+def _sampler(request: GenerateRequest, card: Card, guidance: float | None) -> tuple[Sampler, int]:
+    """And its steps."""
     misfit = _why_not_fitted(request, card, guidance)
     sampler = request.sampler
     if sampler is None and request.eta:
         sampler = "ddim"
     elif sampler is None:
-        use_fitted = not misfit and (request.steps is not None or card.defaults.sampler == "fitted")
+        prefers_fitted = request.steps is not None or card.defaults.sampler == "fitted"
+        use_fitted = prefers_fitted and not misfit and "fitted" in card.samplers
         sampler = "fitted" if use_fitted else card.defaults.general_sampler
-    if sampler not in card.samplers:
+    allowed = (card.steps | card.unsafe_samplers).get(sampler)
+    if allowed is None:
         raise UserError(f"sampler={sampler!r} is not offered by {card.name}; choose from {_listed(card.samplers)}")
+    if sampler in card.unsafe_samplers and request.steps is None:
+        raise UserError(
+            f"sampler={sampler!r} draws noise from {card.name}, as it does from most briefly trained models;"
+            f" choose from {_listed(card.samplers)}, or give steps to use it all the same"
+        )
     if sampler == "fitted" and misfit:
         raise UserError(f"sampler='fitted' {misfit}")
-    allowed = card.steps[sampler]
     steps = request.steps or allowed.default
     if not allowed.min <= steps <= allowed.max:
         raise UserError(f"steps={steps} must be from {allowed.min} to {allowed.max} for sampler {sampler!r}")

@@ -32,6 +32,18 @@ class Appetite(NamedTuple):
     short: int  # With no room, still one job of at most this many evaluations.
 
 
+class Offer(NamedTuple):
+    """One model as a worker serves it."""
+
+    cards: Sequence[Card]  # One for each fingerprint that it draws under.
+    precision: str
+    rate: float  # Evaluations a second.
+
+    @property
+    def tables(self) -> list[str]:
+        return [table.id for card in self.cards for table in card.tables]
+
+
 @dataclass(frozen=True)
 class Claim:
     id: str
@@ -55,6 +67,11 @@ class Claim:
         if order.n != len(self.ready):
             raise ValueError("it disagrees with its job about n")
         return order
+
+    @property
+    def label_index(self) -> int | None:
+        """The class that the order's label meant when it was accepted; it may have been renamed since."""
+        return int(self.scratch["label"]) if "label" in self.scratch else None
 
     def state(self, index: int) -> bytes | None:
         return self.scratch.get(f"state:{index}")
@@ -94,12 +111,20 @@ class Shift:
             "version": rq.VERSION,
         }
 
-    def heartbeat(self, offers: Sequence[tuple[Card, float]], claims: Sequence[Claim]) -> None:
-        """`offers` are the models served, each with its evaluations a second."""
+    def heartbeat(self, offers: Sequence[Offer], claims: Sequence[Claim]) -> None:
         self._run(
             "heartbeat",
             details=self._details | {"last_heartbeat": utcformat(datetime.now(UTC))},
-            offers={card.version: {"card": card.model_dump_json(), "rate": rate} for card, rate in offers},
+            offers={
+                card.version: {
+                    "card": card.model_dump_json(),
+                    "rate": offer.rate,
+                    "precision": offer.precision,
+                    "tables": offer.tables,
+                }
+                for offer in offers
+                for card in offer.cards
+            },
             leases={claim.id: claim.execution for claim in claims},
         )
 
@@ -113,11 +138,14 @@ class Shift:
         """Take jobs back from dead workers."""
         scripts.log_swept(self._run("sweep", **scripts.sweep_arguments(self._settings)))
 
-    def claim(self, card: Card, appetites: Mapping[str, Appetite], newcomer: Appetite, busy: bool) -> list[Claim]:
+    def claim(self, offer: Offer, appetites: Mapping[str, Appetite], newcomer: Appetite, busy: bool) -> list[Claim]:
         """`appetites` are for the queues that the worker holds jobs from; `newcomer` is for any other."""
         replies = self._run(
             "claim",
-            version=card.version,
+            versions=[card.version for card in offer.cards],
+            precision=offer.precision,
+            tables=dict.fromkeys(offer.tables, True),
+            patience_seconds=self._settings.replaced_model_seconds,
             appetites={queue: appetite._asdict() for queue, appetite in appetites.items()},
             newcomer=newcomer._asdict(),
             busy=busy,

@@ -52,11 +52,6 @@ class Notes(BaseModel):
     bit_depth: Literal[8, 16] = 8
     value_range: tuple[float, float] | None = None  # The training values that became black and white.
 
-    @property
-    def general_sampler(self) -> GeneralSampler:
-        """For requests that no fitted table serves."""
-        return self.sampler or "unipc"
-
 
 @dataclass(frozen=True, eq=False)
 class Checkpoint:
@@ -84,11 +79,20 @@ class Checkpoint:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Covers weights and settings, but not file formats, names or settings left at their defaults."""
+        """Covers what decides pixels: not file formats, names, or the defaults that a job has resolved."""
+        notes = self.notes.model_dump(include={"bit_depth", "value_range"})
+        return self._digest(notes | {"classes": len(self.classes)})
+
+    @cached_property
+    def first_fingerprint(self) -> str:
+        """As version 1 of the stored formats has it, where class names and default guidance count too."""
+        return self._digest(self.notes.model_dump(exclude={"sampler"}, exclude_defaults=True))
+
+    def _digest(self, notes: dict[str, Any]) -> str:
         digest = hashlib.sha256()
-        notes = self.notes.model_copy(update={"sampler": None})  # A job names its sampler, so the default may change.
-        for settings in (self.unet.config, self.schedule, notes):
-            digest.update(json.dumps(settings.model_dump(exclude_defaults=True), sort_keys=True).encode())
+        settings = [part.model_dump(exclude_defaults=True) for part in (self.unet.config, self.schedule)]
+        for document in (*settings, notes):
+            digest.update(json.dumps(document, sort_keys=True).encode())
         for _, tensor in sorted(weights.export(self.unet).items()):
             digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()[:16]

@@ -1,19 +1,21 @@
 """Every way in which one model can be sampled."""
 
 import hashlib
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Literal, NamedTuple
 
+import numpy as np
 import torch
 
-from denoised.model import calibration
+from denoised.model.calibration import Calibration, Fit
 from denoised.model.checkpoint import Checkpoint
-from denoised.model.samplers import GeneralSampler, general_table
+from denoised.model.samplers import FLOW_SAMPLERS, SAFE_SAMPLER, GeneralSampler, general_table
 from denoised.model.schedule import Schedule
-from denoised.model.table import Table, resampled, without_epsilon
+from denoised.model.table import Table, clipped, resampled
 
 # Raise this with any change to a general sampler's table, so that no accepted job is drawn by the new one.
-TABLES_VERSION = 1
+TABLES_VERSION = 2
 
 
 class Steps(NamedTuple):
@@ -30,28 +32,68 @@ def general_samplers(schedule: Schedule) -> dict[str, Steps]:
     return {name: Steps(1, min(steps, chain), chain) for name, steps in solvers.items()} | diffusions
 
 
+class FittedTable(NamedTuple):
+    fit: Fit
+    guidance: float
+
+
 class Repertoire:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.checkpoint, self.device = checkpoint, device
-        self.calibration = calibration.find(checkpoint)
+    """`calibrations` come latest first. Without `flow_is_safe`, no sampler that follows the flow is a default."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        device: torch.device,
+        calibrations: Sequence[Calibration] = (),
+        flow_is_safe: bool = True,
+    ) -> None:
+        self.checkpoint, self.device, self.flow_is_safe = checkpoint, device, flow_is_safe
+        self.calibrations = calibrations
+        self.calibration = calibrations[0] if calibrations else None
         self.table = lru_cache(maxsize=256)(self._build_table)
 
     @cached_property
     def fingerprint(self) -> str:
-        """Covers weights, schedule and tables."""
-        fits = self.calibration.fits if self.calibration else {}
-        tables = [(fit.timesteps, [(mix.gains, mix.offset) for mix in fit.mixes]) for fit in fits.values()]
-        return hashlib.sha256(repr((self.checkpoint.fingerprint, TABLES_VERSION, tables)).encode()).hexdigest()[:16]
+        """Covers the model and the general samplers. Each fitted table has an id of its own."""
+        return hashlib.sha256(repr((self.checkpoint.fingerprint, TABLES_VERSION)).encode()).hexdigest()[:16]
 
-    @property
-    def default_sampler(self) -> GeneralSampler | Literal["fitted"]:
-        fitted_will_do = self.calibration and self.calibration.default_steps and not self.checkpoint.notes.sampler
-        return "fitted" if fitted_will_do else self.checkpoint.notes.general_sampler
+    @cached_property
+    def fitted_tables(self) -> dict[str, FittedTable]:
+        """By id, the latest first: all that beat the general solver, replaced ones included."""
+        tables: dict[str, FittedTable] = {}
+        for calibration in self.calibrations:
+            for fit in calibration.fits.values():
+                if fit.wins:
+                    tables.setdefault(fit.id, FittedTable(fit, calibration.guidance))
+        return tables
 
     @property
     def fitted_steps(self) -> list[int]:
-        """The step counts at which a fitted table beat the general solver."""
+        """The step counts at which the latest calibration beat the general solver."""
         return [steps for steps, fit in self.calibration.fits.items() if fit.wins] if self.calibration else []
+
+    @property
+    def default_sampler(self) -> GeneralSampler | Literal["fitted"]:
+        notes = self.checkpoint.notes
+        same_guidance = self.calibration and self.calibration.guidance == notes.guidance
+        return "fitted" if self._follows_flow_well and same_guidance and not notes.sampler else self.general_sampler
+
+    @property
+    def general_sampler(self) -> GeneralSampler:
+        """The default for requests that no fitted table serves."""
+        return self.checkpoint.notes.sampler or ("unipc" if self._follows_flow_well else SAFE_SAMPLER)
+
+    @property
+    def _follows_flow_well(self) -> bool:
+        return bool(self.flow_is_safe and self.calibration and self.calibration.default_steps)
+
+    def noise_salt(self, source: np.ndarray) -> int:
+        """Mixed into an edit's seeds. The noise that drew a picture, added to it again, only makes it harsher."""
+        return int.from_bytes(hashlib.sha256(source.tobytes()).digest()[:4])
+
+    def _clips(self, sampler: str) -> bool:
+        """Reading x₀ from ε multiplies the network's error by σ, which can carry a whole picture out of range."""
+        return self.checkpoint.schedule.prediction_type == "epsilon" and sampler not in FLOW_SAMPLERS
 
     def _build_table(
         self,
@@ -61,13 +103,18 @@ class Repertoire:
         strength: float | None = None,
         visits: int = 1,
         guided: bool = False,
+        fitted_id: str | None = None,
     ) -> Table:
         """`steps` levels, each evaluated `visits` times; an edit starts at `strength` of the way up."""
         schedule = self.checkpoint.schedule
-        if sampler == "fitted" and self.calibration:
-            return self.calibration.fits[steps].table(self.checkpoint, self.device)
+        if sampler == "fitted":
+            latest = self.calibration.fits if self.calibration else {}
+            fit = self.fitted_tables[fitted_id].fit if fitted_id else latest[steps]
+            return fit.table(self.checkpoint, self.device)
         start = None if strength is None else strength * schedule.last
         table = general_table(schedule, sampler, steps, eta, start)
         table = resampled(schedule, table, visits) if visits > 1 else table
         # Guidance takes x₀ far out of range, where diffusers' mix of clipped x₀ and unclipped ε runs away.
-        return without_epsilon(table) if guided and sampler in ("ddpm", "ddim") else table
+        if self._clips(sampler) or (guided and sampler in ("ddpm", "ddim")):
+            return clipped(table, schedule.clip)
+        return table

@@ -23,6 +23,7 @@ class Recipe:
     null_label: int = 0
     source: Tensor | None = None  # An edit's picture, (C, H, W) in −1 to 1.
     repaint: Tensor | None = None  # (1, H, W); where it is false, the source stays.
+    noise_salt: int = 0  # Mixed into each seed.
 
     @property
     def evaluations(self) -> int:
@@ -56,7 +57,7 @@ def begin(
     generator = torch.Generator()
     noises, states = [], []
     for seed in seeds:
-        noises.append(torch.randn(1, *shape, generator=generator.manual_seed(seed)))
+        noises.append(torch.randn(1, *shape, generator=generator.manual_seed(seed ^ recipe.noise_salt)))
         states.append(generator.get_state())
     x = torch.cat(noises).to(device, non_blocking=True)
     histories: list[tuple[Tensor, ...]] = [()] * len(seeds)
@@ -79,7 +80,8 @@ def on_host(planes: Sequence[Tensor]) -> Sequence[Tensor]:
     return torch.stack(list(planes)).cpu().unbind() if planes and not planes[0].is_cpu else planes
 
 
-def freeze(rows: Sequence[Row]) -> list[bytes]:
+def freeze(rows: Sequence[Row], signature: str) -> list[bytes]:
+    """`signature` is that of the network that stepped them."""
     planes = iter(on_host([plane for row in rows for plane in (row.x, row.estimate, *row.history)]))
     return [
         safetensors.torch.save(
@@ -87,14 +89,18 @@ def freeze(rows: Sequence[Row]) -> list[bytes]:
                 "position": torch.tensor([STATE_FORMAT, row.step]),
                 "planes": torch.stack(list(islice(planes, 2 + len(row.history)))),
                 "generator": row.generator,
+                "signature": _as_tensor(signature),
             }
         )
         for row in rows
     ]
 
 
-def thaw(state: bytes, start: Row) -> Row:
-    """Continue `start` from a frozen state. One that cannot be read costs only the steps that it held."""
+def thaw(state: bytes, start: Row, signature: str) -> Row:
+    """Continue `start` from a frozen state, or leave it to start again if the state is unusable.
+
+    Steps made in other arithmetic are unusable: the picture would be one that no worker can draw again.
+    """
     try:
         tensors = safetensors.torch.load(state)
         version, step = tensors["position"].tolist()
@@ -104,4 +110,10 @@ def thaw(state: bytes, start: Row) -> Row:
         return start
     if version != STATE_FORMAT or not 0 <= step < len(start.recipe.table):
         return start
+    if "signature" in tensors and not torch.equal(tensors["signature"], _as_tensor(signature)):
+        return start
     return start._replace(step=step, x=x, estimate=estimate, history=tuple(history), generator=generator)
+
+
+def _as_tensor(text: str) -> Tensor:
+    return torch.tensor(list(text.encode()), dtype=torch.uint8)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Literal
+from typing import Final, Literal
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from denoised.model.schedule import Floats, Level, Schedule
 from denoised.model.table import Table, tabulate
 
 GeneralSampler = Literal["ddpm", "ddim", "dpmpp", "dpmpp-sde", "unipc", "langevin", "sde", "pc"]
+
+SAFE_SAMPLER: Final = "dpmpp-sde"  # The default until calibration shows that the flow can be followed.
+FLOW_SAMPLERS = ("ddim", "dpmpp", "unipc", "fitted")  # These add no noise after the first.
 
 LANGEVIN_RATE = 0.1  # The step size, as a share of σ².
 CORRECTOR_RATE = 2 * 0.16**2  # Song et al. 2021's signal-to-noise ratio of 0.16, given ‖ε‖ ≈ ‖z‖.

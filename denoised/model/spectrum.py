@@ -7,7 +7,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
-from denoised.model.tiles import first_rows
+from denoised.model.tiles import first_rows, keeps_rows_apart
 
 OFFSET_FREQUENCIES = 3  # The constant term is a 3×3 spectrum: the layout that all pictures share.
 _TILE_PIXELS = 16 * 32 * 32
@@ -25,12 +25,16 @@ class Spectrum:
         is_colour = (torch.arange(channels) > 0)[:, None, None]
         self.band = (ring + is_colour * (ring.max() + 1)).to(device)  # (C, H, W)
         self.bands = int(self.band.max()) + 1
+        self._tile = max(_TILE_PIXELS // max(height * width, 32 * 32), 1)
+        probe = torch.randn(self._tile, *shape, generator=torch.Generator().manual_seed(0)).to(device)
+        if not keeps_rows_apart(lambda x, _: self.images(self.of(x)), probe, probe):
+            self._tile = 1
 
     def of(self, images: Tensor) -> Tensor:
-        return _transform(images, self._channels, self._rows, self._columns)
+        return _transform(images, self._tile, self._channels, self._rows, self._columns)
 
     def images(self, spectra: Tensor) -> Tensor:
-        return _transform(spectra, self._channels.T, self._rows.T, self._columns.T)
+        return _transform(spectra, self._tile, self._channels.T, self._rows.T, self._columns.T)
 
 
 class BandMix:
@@ -59,9 +63,8 @@ def _cosines(size: int) -> Tensor:
     return (basis / basis.norm(dim=1, keepdim=True)).float()
 
 
-def _transform(x: Tensor, channels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+def _transform(x: Tensor, size: int, channels: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """In tiles of a fixed size, like the network, so that a row's bits do not depend on the batch."""
-    size = max(_TILE_PIXELS // max(len(rows) * len(columns), 32 * 32), 1)
     tiles = [(rows @ (first_rows(size, tile) @ columns.T)).flatten(2) for tile in x.split(size)]
     # One channel's transform is the identity, and on CUDA a product of that shape would need a C compiler.
     if len(channels) > 1:

@@ -58,9 +58,10 @@ def tabulate(
     return Table(timesteps, columns.astype(np.float32), history)
 
 
-def without_epsilon(table: Table) -> Table:
-    """The same steps with ε written as (x − a x₀) / s, so that clipping x₀ holds for ε as well."""
+def clipped(table: Table, bound: float) -> Table:
+    """The same steps with x₀ held within ±`bound`, and ε written as (x − a x₀) / s so that this holds for it too."""
     columns, estimates = table.columns.copy(), table.estimates.copy()
+    columns[:, Column.CLIP] = bound
     share = columns[:, Column.EPSILON] / columns[:, Column.S]
     columns[:, Column.KEEP] += share
     columns[:, Column.EPSILON] = 0

@@ -20,8 +20,15 @@ LAST_REPORT_SECONDS = 5
 
 
 class Courier:
-    def __init__(self, shift: Shift, models: Sequence[ServedModel], admit: Callable[[Holding], None]) -> None:
-        self._shift, self._models, self._admit = shift, models, admit
+    def __init__(
+        self,
+        shift: Shift,
+        models: Sequence[ServedModel],
+        admit: Callable[[Holding], None],
+        make_room: Callable[[Exception], None],
+    ) -> None:
+        """`make_room` returns if the error is a lack of memory, and otherwise raises it."""
+        self._shift, self._models, self._admit, self._make_room = shift, models, admit, make_room
         self.held: dict[str, Holding] = {}
         self.busy_since: float | None = None
         self._bell = threading.Event()
@@ -50,6 +57,8 @@ class Courier:
                 self._report_progress()
             except Unreachable:
                 time.sleep(RETRY_SECONDS)  # The engines go on, and nothing is forgotten until Redis has it.
+            except (RuntimeError, MemoryError) as error:
+                self._make_room(error)
             self.busy_since = None
         self._hand_everything_back()
 
@@ -78,7 +87,7 @@ class Courier:
             if any(holding.alone for holding in self.held.values()):
                 return
             tasks = [holding.task for holding in self.held.values() if holding.model is model]
-            claims = self._shift.claim(model.card, *appetites(tasks, model.engine.batch), busy=bool(self.held))
+            claims = self._shift.claim(model.offer, *appetites(tasks, model.engine.batch), busy=bool(self.held))
             holdings = [holding for claim in claims if (holding := self._hold(model, claim))]
             if holdings and holdings[-1].alone:
                 log.warning("job %s runs alone: workers have died holding it", holdings[-1].claim.id)
@@ -90,36 +99,43 @@ class Courier:
 
     def _clear_the_way_for(self, suspect: Holding) -> None:
         while others := [holding for holding in self.held.values() if holding is not suspect]:
-            try:
-                self._report(others, hand_back=True)
-            except Unreachable:
-                if self._stopping:
-                    return
-                self.busy_since = time.monotonic()  # Waiting for Redis is no hang.
-                time.sleep(RETRY_SECONDS)
+            if self._stopping:
+                return
+            self.busy_since = time.monotonic()  # Waiting for Redis is no hang.
+            self._try_to_hand_back(others)
 
     def _hold(self, model: ServedModel, claim: Claim) -> Holding | None:
         if stale := self.held.pop(claim.id, None):  # Taken from this worker, and now back with it.
             stale.task.dropped = True
         try:
             holding = self.held[claim.id] = Holding(model, claim)
+            return holding
         except (ValueError, KeyError, OSError) as error:
             log.error("job %r has a malformed payload: %r", claim.id, error)
-            try:
-                self._shift.report([Report(claim, error="its payload in the queue is malformed")], {})
-            except Unreachable:
-                log.warning("job %r will be queued again when its lease lapses", claim.id)
-            return None
-        return holding
+            refusal = Report(claim, error="its payload in the queue is malformed")
+        except (RuntimeError, MemoryError) as error:
+            self._make_room(error)
+            refusal = Report(claim, hand_back=True)
+        try:
+            self._shift.report([refusal], {})
+        except Unreachable:
+            log.warning("job %r will be queued again when its lease lapses", claim.id)
+        return None
 
     def _hand_everything_back(self) -> None:
         deadline = time.monotonic() + LAST_REPORT_SECONDS
-        while time.monotonic() < deadline:
-            try:
-                return self._report(list(self.held.values()), hand_back=True)
-            except Unreachable:
-                time.sleep(RETRY_SECONDS)
-        log.warning("could not hand back %d jobs; they resume when their leases lapse", len(self.held))
+        while self.held and time.monotonic() < deadline:
+            self._try_to_hand_back(list(self.held.values()))
+        if self.held:
+            log.warning("could not hand back %d jobs; they resume when their leases lapse", len(self.held))
+
+    def _try_to_hand_back(self, holdings: list[Holding]) -> None:
+        try:
+            self._report(holdings, hand_back=True)
+        except Unreachable:
+            time.sleep(RETRY_SECONDS)
+        except (RuntimeError, MemoryError) as error:
+            self._make_room(error)
 
 
 def _outcome(holding: Holding, report: Report) -> str:

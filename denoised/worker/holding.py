@@ -34,7 +34,7 @@ class Holding:
         report = Report(self.claim, done, self._unsent, error=self._error, hand_back=hand_back)
         if hand_back or now - self._saved_at >= SAVE_SECONDS:
             # Only new progress counts: saving clears a job of suspicion.
-            states = zip(rows, freeze(list(rows.values())), strict=True)
+            states = zip(rows, freeze(list(rows.values()), self.model.signature), strict=True)
             report.states = {i: state for i, state in states if state != self.claim.state(i)}
         if rows and self._wants_previews and now - self._previewed_at >= PREVIEW_SECONDS:
             previews = self.model.previews([row.estimate for row in rows.values()])
@@ -52,7 +52,7 @@ class Holding:
         self.task.dropped |= verdict is Verdict.OVER
 
     def _encode_finished(self) -> None:
-        images = dict(self.task.finished.popleft() for _ in range(len(self.task.finished)))
+        images = dict(self.task.finished.copy())
         for index, picture in self.model.pictures(images, self.order) if images else ():
             if picture:
                 self._unsent[index] = picture
@@ -61,3 +61,5 @@ class Holding:
                     f"the network gave NaN or infinity for image {index} (seed {self.order.seed_of(index)});"
                     " if it keeps doing so, serve the model with DENOISED_PRECISION=fp32"
                 )
+        for _ in images:  # Only now, so that running out of memory above loses none.
+            self.task.finished.popleft()

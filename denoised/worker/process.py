@@ -14,8 +14,8 @@ import torch
 from denoised.jobs.scripts import Unreachable
 from denoised.jobs.shift import Shift
 from denoised.model.devices import is_out_of_memory
+from denoised.model.loading import repertoire_of
 from denoised.model.network import load_network
-from denoised.model.repertoire import Repertoire
 from denoised.settings import ModelSpec, Settings
 from denoised.worker.courier import RETRY_SECONDS, Courier
 from denoised.worker.engine import Engine
@@ -31,7 +31,7 @@ REGROW_SECONDS = 30
 
 def load(spec: ModelSpec, settings: Settings) -> ServedModel:
     network = load_network(spec.source, settings)
-    repertoire = Repertoire(network.checkpoint, network.device)
+    repertoire = repertoire_of(network)
     log.info(
         "%s on %s: %s %s, batches of %d",
         spec.name,
@@ -40,14 +40,17 @@ def load(spec: ModelSpec, settings: Settings) -> ServedModel:
         network.precision,
         network.batch,
     )
-    return ServedModel(spec.name, repertoire, network, network.batch, network.precision)
+    model = ServedModel(spec.name, repertoire, network, network.batch, network.precision, network.signature)
+    if unsafe := model.card.unsafe_samplers:
+        log.info("%s seems briefly trained: %s draw noise from it, and are not offered", spec.name, ", ".join(unsafe))
+    return model
 
 
 class Worker:
     def __init__(self, models: Sequence[ServedModel], settings: Settings) -> None:
         self._models, self._settings, self._shift = models, settings, Shift(settings)
         self._inbox: SimpleQueue[Holding | None] = SimpleQueue()  # None asks the engines to stop.
-        self._courier = Courier(self._shift, models, self._inbox.put)
+        self._courier = Courier(self._shift, models, self._inbox.put, self._make_room)
         self._turn_began: float | None = None
         self._failed_allocations = 0
         self._resized_at = 0.0
@@ -62,7 +65,7 @@ class Worker:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: self._inbox.put(None))
         courier, heart, _, _ = map(_start, (self._courier.run, self._beat, self._listen, self._watch))
-        while self._admit_arrivals() and self._failed_allocations < OUT_OF_MEMORY_TRIES:
+        while self._admit_arrivals():
             for model in self._models:
                 if model.engine.tasks:
                     self._turn(model.engine)
@@ -90,15 +93,22 @@ class Worker:
             if engine.batch < engine.full_batch and time.monotonic() - self._resized_at > REGROW_SECONDS:
                 self._resize(engine, min(2 * engine.batch, engine.full_batch))
         except (RuntimeError, MemoryError) as error:
-            if not is_out_of_memory(error):
-                raise
-            self._failed_allocations += 1
-            self._resize(engine, max(engine.batch // 2, 1))
-            log.warning("out of memory: trying again with batches of %d", engine.batch)
-            torch.cuda.empty_cache()
-            time.sleep(RETRY_SECONDS)
+            self._make_room(error)
         finally:
             self._turn_began = None
+
+    def _make_room(self, error: Exception) -> None:
+        """After a failed allocation on any thread; any other error is raised again."""
+        if not is_out_of_memory(error):
+            raise error
+        self._failed_allocations += 1
+        if self._failed_allocations >= OUT_OF_MEMORY_TRIES:
+            self._inbox.put(None)
+        for model in self._models:
+            self._resize(model.engine, max(model.engine.batch // 2, 1))
+        log.warning("out of memory: trying again with batches of %d", max(model.engine.batch for model in self._models))
+        torch.cuda.empty_cache()
+        time.sleep(RETRY_SECONDS)
 
     def _resize(self, engine: Engine, batch: int) -> None:
         engine.batch, self._resized_at = batch, time.monotonic()
@@ -108,7 +118,7 @@ class Worker:
         while True:
             try:
                 claims = [holding.claim for holding in self._courier.held.copy().values()]
-                self._shift.heartbeat([(model.card, model.engine.rate) for model in self._models], claims)
+                self._shift.heartbeat([model.offer for model in self._models], claims)
                 self._courier.wake()
                 self._shift.sweep()
                 if not reachable:

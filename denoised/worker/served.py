@@ -1,14 +1,16 @@
 """A loaded model: its engine, and how an order becomes rows and rows become PNGs."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from denoised.jobs.request import Order
-from denoised.jobs.shift import Claim
-from denoised.model.repertoire import Repertoire
+from denoised.jobs.shift import Claim, Offer
+from denoised.model.first_version import first_repertoires
+from denoised.model.repertoire import Repertoire, general_samplers
 from denoised.model.row import Recipe, Row, begin, thaw
 from denoised.model.step import Denoiser
 from denoised.pictures import png
@@ -18,32 +20,35 @@ from denoised.worker.task import Task
 
 
 class ServedModel:
-    def __init__(self, name: str, repertoire: Repertoire, network: Denoiser, batch: int, precision: str) -> None:
-        self._repertoire, self._checkpoint, self._device = (
-            repertoire,
-            repertoire.checkpoint,
-            repertoire.device,
-        )
-        self._precision = precision
+    def __init__(
+        self, name: str, repertoire: Repertoire, network: Denoiser, batch: int, precision: str, signature: str
+    ) -> None:
+        self._checkpoint, self._device = repertoire.checkpoint, repertoire.device
+        self.precision, self.signature = precision, signature
+        earlier = first_repertoires(repertoire)
+        self._repertoires = {each.fingerprint: each for each in (repertoire, *earlier)}
         self.card = card_of(name, repertoire)
+        self.card.earlier_fingerprints = [each.fingerprint for each in earlier]
+        self.cards = [self.card, *(card_of(name, each).model_copy(update={"is_earlier": True}) for each in earlier)]
         self.engine = Engine(network, batch)
+
+    @property
+    def offer(self) -> Offer:
+        return Offer(self.cards, self.precision, self.engine.rate)
 
     def task(self, claim: Claim, order: Order) -> Task:
         """Raises ValueError or KeyError if the order does not fit this model."""
-        if order.fingerprint != self.card.fingerprint:
-            raise ValueError(f"it was accepted for the fingerprint {order.fingerprint!r}")
-        allowed = self.card.steps[order.sampler]
-        if not allowed.min <= order.steps <= allowed.max:
-            raise ValueError(f"steps={order.steps} is out of range")
         recipe, checkpoint = self._recipe(claim, order), self._checkpoint
-        label = None if order.label is None else checkpoint.classes.index(order.label)
+        label = claim.label_index
+        if label is None and order.label is not None:
+            label = checkpoint.classes.index(order.label)
 
         def begin_rows(indices: Sequence[int]) -> list[Row]:
             seeds = [order.seed_of(index) for index in indices]
             labels = [checkpoint.label_for(seed) if label is None else label for seed in seeds]
             rows = begin(recipe, seeds, labels, checkpoint.shape, self._device)
             states = map(claim.state, indices)
-            return [thaw(state, row) if state else row for row, state in zip(rows, states, strict=True)]
+            return [thaw(state, row, self.signature) if state else row for row, state in zip(rows, states, strict=True)]
 
         missing = [index for index, ready in enumerate(claim.ready) if ready == "0"]
         if order.levels:
@@ -54,7 +59,8 @@ class ServedModel:
 
     def pictures(self, images: Mapping[int, Tensor], order: Order) -> Iterator[tuple[int, bytes | None]]:
         """A PNG for each index, or None where the network gave NaN or infinity."""
-        request, made_by = order.model_dump() | {"n": 1}, {"precision": self._precision, "device": self._device.type}
+        request = order.model_dump(exclude={"precision"}) | {"n": 1}
+        made_by = {"precision": self.precision, "device": self._device.type}
         for index, pixels, finite in zip(images, *self._pixels(list(images.values())), strict=True):
             provenance = {"request": request | {"seed": order.seed_of(index)}, **made_by}
             yield index, png.encode(pixels, provenance) if finite else None
@@ -69,20 +75,30 @@ class ServedModel:
         return np.ascontiguousarray(pixels), np.isfinite(values).all(axis=(1, 2, 3))
 
     def _recipe(self, claim: Claim, order: Order) -> Recipe:
-        table = self._repertoire.table(
+        repertoire = self._repertoires[order.fingerprint]
+        if order.sampler != "fitted":
+            allowed = general_samplers(self._checkpoint.schedule)[order.sampler]
+            if not allowed.fewest <= order.steps <= allowed.most:
+                raise ValueError(f"steps={order.steps} is out of range")
+        table = repertoire.table(
             order.sampler,
             order.levels or 1,
             order.eta or 0.0,
             order.strength,
             order.resample or 1,
             order.guidance_scale != 1,
+            order.table,
         )
-        source = repaint = None
-        if order.strength is not None:
-            source = self._planes(claim.scratch["source"]) / (2**self.card.bit_depth - 1) * 2 - 1
-        if order.repaint:
-            repaint = self._planes(claim.scratch["mask"]) > 0
-        return Recipe(table, order.guidance_scale, self._checkpoint.null_label or 0, source, repaint)
+        recipe = Recipe(table, order.guidance_scale, self._checkpoint.null_label or 0)
+        if order.strength is None:
+            return recipe
+        pixels = png.decode(claim.scratch["source"])
+        return replace(
+            recipe,
+            source=self._planes(pixels) / (2**self.card.bit_depth - 1) * 2 - 1,
+            repaint=self._planes(png.decode(claim.scratch["mask"])) > 0 if order.repaint else None,
+            noise_salt=repertoire.noise_salt(pixels),
+        )
 
-    def _planes(self, file: bytes) -> Tensor:
-        return torch.from_numpy(png.decode(file).astype(np.float32)).permute(2, 0, 1).to(self._device)
+    def _planes(self, pixels: np.ndarray) -> Tensor:
+        return torch.from_numpy(pixels.astype(np.float32)).permute(2, 0, 1).to(self._device)

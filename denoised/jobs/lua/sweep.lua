@@ -69,8 +69,9 @@ local function retire(version, queues, reason)
     call('SREM', key.all_queues, key.queue(queue))
     call('DEL', key.tally(queue))
   end
-  call('DEL', key.queues_of(version))
+  call('DEL', key.queues_of(version), key.offered(version))
   call('HDEL', key.cards, version)
+  call('HDEL', key.card_authors, version)
   call('ZREM', key.first_seen, version)
   call('ZREM', key.last_seen, version)
 end

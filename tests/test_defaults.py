@@ -1,0 +1,81 @@
+"""What a model's card offers, and what a request that names nothing gets."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from denoised.errors import UserError
+from denoised.jobs.request import GenerateRequest
+from denoised.jobs.resolving import resolve
+from denoised.model import checkpoint, drawing
+from denoised.model.calibration import Calibration, Fit
+from denoised.model.flow_check import flow_is_safe
+from denoised.model.quality import Quality
+from denoised.model.repertoire import Repertoire, general_samplers
+from denoised.worker.cards import card_of
+from tests.exact import SCHEDULES, Mixture
+
+CPU = torch.device("cpu")
+
+
+@pytest.fixture
+def model(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("DENOISED_CACHE_DIR", str(tmp_path))
+    return checkpoint.load(str(tiny))
+
+
+def calibrated(model):
+    good, poor = (Quality(fidelity=fidelity, worst=30, detail=1) for fidelity in (40, 20))
+    fit = Fit(timesteps=[6, 5, 4, 3, 2, 1], mixes=[], quality=good, general=poor)
+    return [Calibration(fingerprint=model.fingerprint, guidance=1, default_steps=6, fits={6: fit})]
+
+
+def chosen(repertoire, **fields):
+    order = resolve(GenerateRequest(**fields), card_of("model", repertoire))
+    return order.sampler, order.steps
+
+
+def test_the_flow_is_followed_only_once_calibration_has_shown_that_it_can_be(model):
+    assert chosen(Repertoire(model, CPU)) == ("dpmpp-sde", 25)
+    assert chosen(Repertoire(model, CPU, calibrated(model))) == ("fitted", 6)
+    assert chosen(Repertoire(model, CPU, calibrated(model)), steps=9) == ("unipc", 9)
+    named = replace(model, notes=model.notes.model_copy(update={"sampler": "ddpm"}))
+    assert chosen(Repertoire(named, CPU, calibrated(model))) == ("ddpm", 1000)
+
+
+def test_an_unsafe_flow_is_used_only_when_spelled_out(model):
+    unsafe = Repertoire(model, CPU, calibrated(model), flow_is_safe=False)
+    assert card_of("model", unsafe).samplers == ["ddpm", "dpmpp-sde", "langevin", "sde", "pc"]
+    assert [chosen(unsafe), chosen(unsafe, steps=6)] == [("dpmpp-sde", 25), ("dpmpp-sde", 6)]
+    for sampler in ("fitted", "unipc", "dpmpp", "ddim"):
+        assert chosen(unsafe, sampler=sampler, steps=6) == (sampler, 6)
+        with pytest.raises(UserError, match="draws noise"):
+            chosen(unsafe, sampler=sampler)
+
+
+@pytest.mark.parametrize(("kind", "safe"), [("perfect", True), ("blind to scale", False), ("untrained", True)])
+def test_the_flow_check(model, kind, safe):
+    perfect = Mixture((1.0,), (0.0,), (0.01,)).network(model.schedule)
+
+    def blind_to_scale(x, conditions):
+        epsilon = perfect(x, conditions)
+        return epsilon / epsilon.square().mean(dim=(1, 2, 3), keepdim=True).sqrt().clamp_min(1)
+
+    network = {"perfect": perfect, "blind to scale": blind_to_scale, "untrained": drawing.plain(model.unet)}[kind]
+    assert flow_is_safe(network, model, CPU) is safe
+    assert flow_is_safe(None, model, CPU) is safe  # From the cache.
+
+
+@pytest.mark.parametrize("sampler", ["dpmpp-sde", "sde", "pc", "langevin"])
+def test_an_error_in_epsilon_at_high_noise_does_not_carry_the_picture_out_of_range(model, sampler):
+    schedule = SCHEDULES["cosine"].model_copy(update={"clip_sample": True})
+    model = replace(model, schedule=schedule)
+
+    def biased(x, conditions):
+        """Takes the noise out around whatever brightness it is shown, and a little too much."""
+        level = schedule.level(conditions[0][0])
+        return (x - x.mean(dim=(1, 2, 3), keepdim=True)) / float(level.s) + 0.05 * (level.sigma > 1)
+
+    table = Repertoire(model, CPU).table(sampler, general_samplers(schedule)[sampler].default)
+    assert drawing.finish(biased, drawing.start(model, table, range(4))).abs().max() <= 1
