@@ -4,24 +4,18 @@ import argparse
 import copy
 import tempfile
 from functools import partial
+from pathlib import Path
 
 import torch
 import torch._inductor.config
-from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
+from diffusers import DDPMPipeline
 
 from benchmarks.timing import median_seconds
 from denoised.model import checkpoint, devices
 from denoised.model.network import Network
+from denoised.model.random_weights import random_checkpoint
 
 GFLOP = 12.1
-DEFAULT_ARCHITECTURE = {
-    "sample_size": 32,
-    "block_out_channels": (128, 256, 256, 256),
-    "down_block_types": ("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
-    "up_block_types": ("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
-    "attention_head_dim": None,
-    "downsample_padding": 0,
-}
 
 
 def tuned_diffusers(unet, dtype, compiled):
@@ -44,8 +38,7 @@ def main():
     parser.add_argument("--precision", default="auto", help="fp32 stands for a CPU without bf16")
     options, device = parser.parse_args(), devices.visible("auto")[0]
     with tempfile.TemporaryDirectory() as folder:
-        torch.manual_seed(0)
-        DDPMPipeline(UNet2DModel(**DEFAULT_ARCHITECTURE), DDPMScheduler()).save_pretrained(folder)
+        checkpoint.save(random_checkpoint(), Path(folder))
         model = checkpoint.load(options.model or folder)
         stock = DDPMPipeline.from_pretrained(model.folder).unet.to(device)
     ours = Network(model, device, options.precision)

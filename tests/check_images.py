@@ -90,11 +90,17 @@ def test_the_services_draw_on_the_compiled_network_and_survive_redis(stack):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="this host has a GPU")
-def test_without_a_gpu_the_gpu_worker_says_so_in_one_line(stack):
+def test_without_a_gpu_the_doctor_and_the_gpu_worker_say_so_in_one_line(stack):
+    start_healthy(stack, "redis")
+    check = stack.run("doctor")
+    [fault] = [line for line in check.stdout.splitlines() if line.startswith("FAIL")]
+    assert check.returncode == 1 and "DENOISED_DEVICE=cuda, but" in fault
+    assert stack.run("worker-cpu", "denoised", "doctor", "--no-model").returncode == 0
+
     result = stack.run("worker")
     assert result.returncode == 2
     lines = [line for line in result.stderr.splitlines() if not line.endswith(" status 2")]  # buildah adds those.
-    assert len(lines) == 1 and re.match("denoised: .*driver", lines[0]), result.stderr
+    assert len(lines) == 1 and lines[0].startswith("denoised: DENOISED_DEVICE=cuda, but"), result.stderr
 
 
 def test_the_api_has_no_torch_and_the_worker_has_that_of_the_index(stack, torch_wheel):

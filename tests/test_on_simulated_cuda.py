@@ -114,6 +114,13 @@ def test_a_job_shows_previews_and_resumes_after_sigterm_to_the_same_bytes(servic
     assert service.evaluations() - before == halted["progress"]["total"]  # No step was taken twice.
 
 
+def test_the_doctor_tries_the_gpu_and_names_a_driver_that_is_too_old(calibrated):
+    report = succeed("doctor", calibrated).stdout
+    assert "fused bf16 on cuda:0" in report and "MB on cuda:0" in report and "FAIL" not in report
+    result = simulated_cuda.run("doctor", calibrated, machine=Machine(driver="12.4"))
+    assert result.returncode == 1 and "install NVIDIA driver 580" in result.stdout
+
+
 @pytest.fixture(scope="module")
 def data(tmp_path_factory):
     path = tmp_path_factory.mktemp("data") / "noise.npz"

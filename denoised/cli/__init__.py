@@ -8,7 +8,7 @@ import sys
 
 import typer
 
-from denoised.cli import generating, modelling, serving
+from denoised.cli import doctor, generating, modelling, serving
 from denoised.errors import EXIT_UNUSABLE, UserError
 
 app = typer.Typer(
@@ -25,6 +25,7 @@ for command in (
     modelling.calibrate,
     modelling.train,
     modelling.evaluate,
+    doctor.doctor,
     serving.health,
 ):
     app.command()(command)

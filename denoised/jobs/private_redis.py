@@ -27,15 +27,18 @@ DURABILITY = [
 _LONGEST_SOCKET_PATH = 100
 
 
+def find_program() -> str:
+    if program := shutil.which("redis-server") or shutil.which("valkey-server"):
+        return program
+    raise UserError(
+        "redis-server is not on the PATH; install it (`apt install redis-server`, `brew install redis`)"
+        " or set DENOISED_REDIS_URL"
+    )
+
+
 class PrivateRedis:
     def __init__(self, data_dir: Path) -> None:
-        program = shutil.which("redis-server") or shutil.which("valkey-server")
-        if program is None:
-            raise UserError(
-                "redis-server is not on the PATH; install it (`apt install redis-server`, `brew install redis`)"
-                " or set DENOISED_REDIS_URL"
-            )
-        socket = _socket_path(data_dir)
+        program, socket = find_program(), _socket_path(data_dir)
         self.url = f"unix://{quote(str(socket))}"
         self.command = [program, "--port", "0", "--unixsocket", str(socket), "--unixsocketperm", "600"]
         self.command += ["--dir", str(data_dir), "--logfile", "redis.log", *DURABILITY]
