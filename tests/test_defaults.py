@@ -44,6 +44,14 @@ def test_the_flow_is_followed_only_once_calibration_has_shown_that_it_can_be(mod
     assert chosen(Repertoire(named, CPU, calibrated(model))) == ("ddpm", 1000)
 
 
+def test_a_models_own_sampler_gives_way_only_to_a_table_that_fits_the_request(pets):
+    model = checkpoint.load(str(pets))
+    named = replace(model, notes=model.notes.model_copy(update={"sampler": "dpmpp-sde", "guidance": 1}))
+    repertoire = Repertoire(named, CPU, calibrated(model))
+    requests = [{}, {"steps": 6}, {"steps": 6, "guidance": 2}]
+    assert [chosen(repertoire, **fields)[0] for fields in requests] == ["dpmpp-sde", "fitted", "dpmpp-sde"]
+
+
 def test_an_unsafe_flow_is_used_only_when_spelled_out(model):
     unsafe = Repertoire(model, CPU, calibrated(model), flow_is_safe=False)
     assert card_of("model", unsafe).samplers == ["ddpm", "dpmpp-sde", "langevin", "sde", "pc"]

@@ -85,11 +85,7 @@ def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment
     assert fit.quality.fidelity > fit.general.fidelity + 3
     deployment.start_worker(trained)
     client = deployment.start_api().client
-    assert [client.submit(**f)["request"]["sampler"] for f in ({"steps": 4}, {"steps": 4, "guidance": 2})] == [
-        "fitted",
-        "dpmpp-sde",
-    ]
-    for fields in ({"steps": 4}, {"sampler": "ddpm", "steps": 50}):
+    for fields in ({"sampler": "fitted", "steps": 4}, {"sampler": "ddpm", "steps": 50}):
         dark, light = (png.decode(client.draw(label=label, seed=1, **fields)[0]) for label in ("dark", "light"))
         assert dark.dtype == np.uint16 and dark.mean() < 20_000 and light.mean() > 45_000
 
