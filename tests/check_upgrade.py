@@ -19,7 +19,10 @@ from tests.deployment import DENOISED, ROOT, Client, Deployment, environment, ev
 from tests.pictures import file_of, linear_profile, quarters
 
 RELEASE = "92dc414"
-EDIT = {"files": {"image": file_of(quarters(8))}, "data": {"model": "tiny", "seed": 3}}
+EDIT = {
+    "files": {"image": file_of(quarters(8).quantize(), icc_profile=linear_profile("RGB "))},
+    "data": {"model": "tiny", "seed": 3},
+}
 REQUESTS = [
     {"model": "tiny", "seed": 1},
     {"model": "tiny", "seed": 1, "sampler": "dpmpp-sde", "n": 2},

@@ -11,7 +11,7 @@ from tests.deployment import Deployment
 
 settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("seeded")
-os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # Many processes share few cores here.
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Many processes share few cores here.
 
 
 @pytest.fixture(scope="session")

@@ -60,7 +60,7 @@ def test_a_png_says_how_it_was_made(client):
     assert made.keys() == {"format", "request", "precision", "device"}
     assert made["request"] | {"fingerprint": ""} == {
         **{"model": "pets", "fingerprint": "", "n": 1, "seed": 1, "sampler": "ddim", "steps": 5},
-        **{"eta": 0.5, "label": "chèvre", "guidance": 2},
+        **{"eta": 0.5, "label": "chèvre", "label_pin": "1:chèvre", "guidance": 2},
     }
     assert client.draw(**made["request"]) == [picture]
 

@@ -71,6 +71,7 @@ def test_the_flow_check(model, kind, safe):
         return epsilon / epsilon.square().mean(dim=(1, 2, 3), keepdim=True).sqrt().clamp_min(1)
 
     network = {"perfect": perfect, "blind to scale": blind_to_scale, "untrained": drawing.plain(model.unet)}[kind]
+    assert not flow_is_safe(lambda x, _: x * torch.nan, model, CPU)
     assert flow_is_safe(network, model, CPU) is safe
     assert flow_is_safe(None, model, CPU) is safe  # From the cache.
 

@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from denoised.doctor import host
 from denoised.doctor.trial import try_model
 from denoised.model import checkpoint, fusion
 from denoised.model.network import Network
@@ -40,6 +41,15 @@ def test_each_fault_of_the_host_gets_its_remedy(tmp_path, monkeypatch):
     assert result.returncode == 1 and "hunter2" not in result.stdout + result.stderr
     [device] = faults(run("doctor", "--no-model", device="cuda:99"))
     assert "DENOISED_DEVICE=cpu" in device
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this host has a GPU")
+@pytest.mark.parametrize("script", ["echo Failed to initialize NVML; exit 18", "echo 580.65"])
+def test_a_gpu_that_torch_cannot_use_is_a_fault_unless_the_cpu_was_chosen(script, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{script}\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert [host.driver(Settings(device=device)).is_fault for device in ("auto", "cpu")] == [True, False]
 
 
 def test_a_redis_that_can_lose_jobs_is_a_fault(deployment):

@@ -3,10 +3,11 @@
 import json
 import signal
 
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.client.collection import folder_name
+from denoised.client.collection import Manifest, folder_name, read_manifest
 from denoised.pictures import png
 from tests.deployment import DENOISED, eventually, run
 from tests.pictures import file_of, quarters
@@ -31,6 +32,14 @@ def test_a_set_is_made_completed_extended_and_never_mixed(client, tmp_path):
     assert "seed=10, not 11" in generate(client, tmp_path, "--seed", 11).stderr
     (tmp_path / "manifest.json").unlink()
     assert "no manifest.json" in generate(client, tmp_path).stderr
+
+
+def test_a_manifest_without_a_precision_takes_that_of_a_picture_with_a_record(tmp_path):
+    (tmp_path / "manifest.json").write_text(Manifest(request={}, seed=0, n=9).model_dump_json())
+    for seed in range(9):
+        record = {"precision": "fp16"} if seed == 4 else None
+        (tmp_path / f"{seed}.png").write_bytes(png.encode(np.zeros((2, 2, 1), np.uint8), record))
+    assert read_manifest(tmp_path).request == {"precision": "fp16"}
 
 
 def test_a_balanced_set_goes_into_class_folders(client, tmp_path):

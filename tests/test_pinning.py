@@ -52,18 +52,19 @@ def test_calibrating_and_renaming_change_no_job_or_record(deployment, api, folde
     assert [api.pictures(job) for job in queued] == drawn
     new = card_when(api, lambda card: card["classes"][0] == "chèvre")
     assert (new["fingerprint"], new["tables"][1:]) == (old["fingerprint"], old["tables"])
-    record = png.provenance(drawn[1][0])["request"] | {"label": 0}
-    assert (png.decode(api.draw(**record)[0]) == png.decode(drawn[1][0])).all()
+    record = png.provenance(drawn[1][0])["request"]
+    assert api.draw(**record) == drawn[1]
+    changed = api.submit(**record | {"label": "dog", "sampler": "ddpm"})["request"]
+    assert (changed["label_pin"], "table" in changed) == ("2:dog", False)
     assert api.submit(sampler="fitted")["request"]["table"] == new["tables"][0]["id"] != record["table"]
     assert api.post("/v1/generate", json=record | {"table": "other"}).status_code == 409
-    assert "leave it out" in api.post("/v1/generate", json=record | {"steps": 4}).json()["detail"]
 
 
 def test_a_job_waits_for_a_worker_with_its_table_and_holds_up_no_other(deployment, api, pets, folder):
     deployment.settings["replaced_model_seconds"] = 3
-    deployment.start_worker(pets)
     calibrate(folder, 16)
     newer = deployment.start_worker(folder, rig=["--delay", 0.5])
+    deployment.start_worker(pets)  # It starts later, but has no calibration.
     card_when(api, lambda card: card["tables"] and card["workers"] == 2)
     fitted = [api.submit(sampler="fitted", n=64) for _ in range(2)]
     assert len(api.draw(n=2)) == 2 and api.job(fitted[1])["status"] == "queued"

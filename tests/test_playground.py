@@ -72,6 +72,15 @@ def test_generating_downloading_and_getting_settings_back(page, client, tmp_path
         expect(page.locator(f"[name={name}]")).to_have_value(value)
 
 
+def test_loaded_settings_draw_a_picture_of_an_earlier_fingerprint_again(page, client):
+    [earlier] = client.get("/v1/models").json()["models"][0]["earlier_fingerprints"]
+    [picture] = client.draw(fingerprint=earlier, sampler="dpmpp-sde", seed=9)
+    page.set_input_files("#png-file", {"name": "9.png", "mimeType": "image/png", "buffer": picture})
+    expect(page.get_by_role("status")).to_have_text("Settings loaded.")
+    generate(page)
+    assert download(page, "Save seed 9").read_bytes() == picture
+
+
 def test_watching_reloading_and_cancelling_on_a_phone(page, client):
     page.set_viewport_size({"width": 360, "height": 700})
     ahead = client.running(client.submit(n=64, sampler="ddpm"))

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from denoised.app import metrics
 from denoised.app.problems import Problem, documented
 from denoised.app.service import service_of
-from denoised.jobs.card import Card
+from denoised.jobs.card import Card, earlier_versions
 
 router = APIRouter(tags=["Service"], responses=documented())
 
@@ -28,7 +28,8 @@ async def list_models(request: Request) -> Models:
     service.keys.owner(request)
     cards = await service.cards()
     current = {card.name: card for card in reversed(cards)}
-    shown = [card for card in cards if (card.workers and not card.is_earlier) or card is current[card.name]]
+    earlier = earlier_versions(cards)
+    shown = [card for card in cards if (card.workers and card.version not in earlier) or card is current[card.name]]
     return Models(models=sorted(shown, key=lambda card: card.name != service.default_model))
 
 
@@ -51,5 +52,5 @@ async def read_metrics(request: Request) -> Response:
     """Prometheus metrics of the whole deployment; every API process gives the same."""
     service = service_of(request)
     service.keys.owner(request)
-    earlier = {card.version for card in await service.cards() if card.is_earlier}
+    earlier = earlier_versions(await service.cards())
     return Response(metrics.render(await service.desk.statistics(), earlier), media_type=CONTENT_TYPE_LATEST)

@@ -61,13 +61,13 @@ async def prepare(files: Files, repaint: Repaint | None, card: Card) -> tuple[di
 
 def _prepare(files: Files, repaint: Repaint | None, card: Card) -> tuple[dict[str, bytes], Repaint | None]:
     (image, mask), size = files, (card.width, card.height)
-    picture = _within_range(reading.read(image, "image", size), card)
+    picture = _within_range(reading.read(image, "image", size, all_profiles=not card.is_earlier), card)
     inputs = {"source": png.encode(png.quantise(picture.flattened(card.channels), card.bit_depth))}
     if mask is None:
         if repaint:
             raise UserError(f"repaint={repaint!r} needs a mask")
         return inputs, None
-    stencil = reading.read(mask, "mask", size, box_filter=True)
+    stencil = reading.read(mask, "mask", size, box_filter=True, all_profiles=not card.is_earlier)
     shape = stencil.original_size
     if not any(math.isclose(shape[0] / shape[1], w / h, rel_tol=0.02) for w, h in (picture.original_size, size)):
         raise UserError(

@@ -31,6 +31,7 @@ def generate(
     steps: Count = None,
     eta: Number = None,
     label: Text = None,
+    label_pin: Annotated[str | None, typer.Option(hidden=True)] = None,
     guidance: Number = None,
     image: Upload = None,
     mask: Upload = None,

@@ -54,7 +54,7 @@ class Bulk:
         request = {name: value for name, value in trial["request"].items() if name not in ("n", "seed")}
         card = self._card(request)
         if "precision" not in request:  # Pinned, so that workers of different precisions do not mix the set.
-            while not card["workers"]:
+            while not card["precisions"]:
                 time.sleep(RECOUNT_SECONDS)
                 card = self._card(request)
             request["precision"] = card["precisions"][0]

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -60,8 +61,11 @@ def read_manifest(folder: Path) -> Manifest | None:
         raise UserError(
             f"{folder / MANIFEST} is not one of ours ({describe(error):.200}); choose another --out"
         ) from error
-    if "precision" not in manifest.request and (picture := next(_pictures(folder, manifest), None)):
-        manifest.request["precision"] = png.provenance(picture.read_bytes())["precision"]
+    for picture in _pictures(folder, manifest):
+        if "precision" in manifest.request:
+            break
+        with suppress(KeyError, ValueError, OSError):  # It has been saved again, without its record.
+            manifest.request["precision"] = png.provenance(picture.read_bytes())["precision"]
     return manifest
 
 

@@ -11,8 +11,10 @@ import torch
 from denoised.doctor.finding import Finding
 from denoised.errors import UserError
 from denoised.jobs.server_check import check_redis
-from denoised.model import compiler, devices
+from denoised.model import compiler, devices, gpus
 from denoised.settings import Settings
+
+NVIDIA_SMI_SECONDS = 20
 
 
 def versions() -> Finding:
@@ -20,14 +22,24 @@ def versions() -> Finding:
     return Finding("Versions", f"{libraries}, Python {platform.python_version()}, {platform.platform()}")
 
 
-def driver() -> Finding:
-    """Only a description: a driver that is too old shows as a fault of the device."""
+def driver(settings: Settings) -> Finding:
+    """With `auto`, a GPU that torch cannot see would quietly leave the work to the CPU."""
     build = f"torch is built for CUDA {torch.version.cuda}" if torch.version.cuda else "torch is built without CUDA"
     if not shutil.which("nvidia-smi"):
         return Finding("Driver", f"no nvidia-smi; {build}")
     query = ["nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader"]
-    answer, _, _ = subprocess.run(query, capture_output=True, text=True, check=False).stdout.partition("\n")
-    return Finding("Driver", f"NVIDIA {answer}; {build}")
+    try:
+        answer = subprocess.run(query, capture_output=True, text=True, timeout=NVIDIA_SMI_SECONDS)
+        line, works = answer.stdout.partition("\n")[0], answer.returncode == 0
+    except subprocess.TimeoutExpired:
+        line, works = "no answer", False
+    wants_gpu = settings.device != "cpu"
+    if not works:
+        remedy = "reinstall the driver and reboot, or set DENOISED_DEVICE=cpu"
+        return Finding("Driver", f"nvidia-smi fails ({line}); {remedy}", is_fault=wants_gpu)
+    if wants_gpu and not torch.cuda.device_count():
+        return Finding("Driver", f"NVIDIA {line}, but {gpus.why_there_is_none()}, or set DENOISED_DEVICE=cpu", True)
+    return Finding("Driver", f"NVIDIA {line}; {build}")
 
 
 def describe(device: torch.device) -> Finding:

@@ -14,7 +14,7 @@ from denoised.settings import Settings
 def examine(settings: Settings, models: Mapping[str, Callable[[], Checkpoint]]) -> Iterator[Finding]:
     """Models are tried on the first device."""
     yield host.versions()
-    yield host.driver()
+    yield host.driver(settings)
     try:
         found = devices.visible(settings.device)
         yield from map(host.describe, found)

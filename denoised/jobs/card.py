@@ -1,5 +1,6 @@
 """What workers publish about a model, so that the API can resolve requests without loading it."""
 
+from collections import Counter
 from typing import Literal
 
 from pydantic import BaseModel, Field
@@ -52,7 +53,8 @@ class Card(BaseModel):
     tables: list[FittedTable] = Field([], description="The fitted sampler's, the latest first.")
     defaults: Defaults
     earlier_fingerprints: list[str] = Field([], description="Pinned, they give the pictures that they always did.")
-    is_earlier: bool = Field(False, description="This card serves only requests that pin its fingerprint.")
+    is_earlier: bool = Field(True, description="Whether its fingerprint is of the kind that covers names and tables.")
+    calibrated_at: float | None = Field(None, description="In Unix time.")
     workers: int = Field(0, description="Those alive now.")
     precisions: list[Precision] = Field([], description="Those of the live workers, the commonest first.")
 
@@ -65,6 +67,23 @@ class Card(BaseModel):
         """The most that one stored image can take."""
         raw = self.height * (self.width * self.channels * self.bit_depth // 8 + 1)
         return raw + raw // 8 + 1024
+
+
+def merged(cards: list[Card]) -> Card:
+    """One card from those of a version's live workers, given in the order in which they started.
+
+    They may differ in calibration and class names. The latest calibration leads, and then the latest start.
+    """
+    ranked = sorted(cards, key=lambda card: -1 if card.calibrated_at is None else card.calibrated_at)[::-1]
+    tables = {table.id: table for card in ranked for table in card.tables}
+    precisions = Counter(precision for card in cards for precision in card.precisions)
+    commonest = [precision for precision, _ in precisions.most_common()]
+    return ranked[0].model_copy(update={"tables": list(tables.values()), "precisions": commonest})
+
+
+def earlier_versions(cards: list[Card]) -> set[str]:
+    """Those that a current card's workers serve as well."""
+    return {version_of(card.name, fingerprint) for card in cards for fingerprint in card.earlier_fingerprints}
 
 
 def version_of(name: str, fingerprint: str) -> str:

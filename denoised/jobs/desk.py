@@ -3,7 +3,6 @@
 import asyncio
 import json
 import secrets
-from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
 from operator import itemgetter
@@ -16,7 +15,7 @@ from redis.commands.core import AsyncScript
 from rq.job import Job as RQJob
 
 from denoised.jobs import scripts
-from denoised.jobs.card import Card
+from denoised.jobs.card import Card, merged
 from denoised.jobs.job import Record
 from denoised.jobs.request import Order
 from denoised.settings import Settings
@@ -100,8 +99,6 @@ class Desk:
             job["table"] = order.table
         if order.precision:
             job |= {"precision": order.precision, "precision_asked": 1}
-        if order.label is not None:
-            inputs = {**inputs, "label": b"%d" % card.classes.index(order.label)}
         if replay:
             job |= {"replay": f"{owner}:{replay.key}", "digest": replay.request}
         limits = self._settings.model_dump(include={"max_queued_per_key", "max_queued", "max_stored_bytes"})
@@ -145,9 +142,12 @@ class Desk:
     async def cards(self) -> list[Card]:
         """Live versions first, the newest leading; then the rest, by when a worker last served them."""
         ranked = []
-        for text, workers, precisions, first_seen, last_seen in await self._run("cards"):
-            commonest = [precision.decode() for precision, _ in Counter(precisions).most_common()]
-            card = Card.model_validate(json.loads(text) | {"workers": workers, "precisions": commonest})
+        for stored, workers, offers, first_seen, last_seen in await self._run("cards"):
+            offered = [Card.model_validate_json(text) for _, text in sorted(offers)]
+            card = (
+                merged(offered) if offered else Card.model_validate_json(stored).model_copy(update={"precisions": []})
+            )
+            card.workers = workers
             ranked.append(((workers > 0, not card.is_earlier, float(first_seen if workers else last_seen)), card))
         return [card for _, card in sorted(ranked, key=itemgetter(0), reverse=True)]
 

@@ -1,5 +1,6 @@
 """What a caller may ask for, and the same with every default resolved."""
 
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -44,7 +45,7 @@ class GenerateRequest(BaseModel):
 
     model: Name | None = Field(None, description="A served model's name.")
     fingerprint: Name | None = Field(None, description="Pins the model's version.")
-    table: Name | None = Field(None, description="Pins a table of the fitted sampler.")
+    table: Name | None = Field(None, description="Pins a table of the fitted sampler, if it fits the other fields.")
     precision: Precision | None = Field(None, description="Only a worker of this precision draws it.")
     n: Count | None = Field(None, description="How many images; 1 by default.")
     seed: Seed | None = Field(None, description="Image i uses (seed + i) mod 2³²; random by default.")
@@ -53,6 +54,9 @@ class GenerateRequest(BaseModel):
     eta: Share | None = Field(None, description="The noise of the ddim sampler.")
     label: Annotated[int | Name, NotBoolean] | None = Field(
         None, description="A class's name or index. Without it, an image takes class (its seed mod classes)."
+    )
+    label_pin: Annotated[str, Field(pattern=r"^[0-9]{1,9}:")] | None = Field(
+        None, description="`index:name`, from an earlier job: that `label` means that class, even after renaming."
     )
     guidance: Guidance | None = Field(None, description="The classifier-free guidance scale; 1 is none.")
 
@@ -81,10 +85,16 @@ class Order(BaseModel):
     precision: Precision | None = _IF_IT_APPLIES
     eta: Share | None = _IF_IT_APPLIES
     label: str | None = _IF_IT_APPLIES
+    label_pin: str | None = _IF_IT_APPLIES
     guidance: Guidance | None = _IF_IT_APPLIES
     strength: Share | None = _IF_IT_APPLIES
     repaint: Repaint | None = _IF_IT_APPLIES
     resample: Visits | None = _IF_IT_APPLIES
+
+    def label_index(self, classes: Sequence[str]) -> int | None:
+        if self.label_pin:
+            return int(self.label_pin.partition(":")[0])
+        return None if self.label is None else classes.index(self.label)
 
     @property
     def levels(self) -> int:

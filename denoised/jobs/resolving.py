@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from denoised.errors import UserError
-from denoised.jobs.card import Card
+from denoised.jobs.card import Card, FittedTable
 from denoised.jobs.request import SEEDS, EditRequest, GenerateRequest, Order, Sampler
 
 INPAINTING_EVALUATIONS = 100  # Resampling brings short runs up to about this many.
@@ -47,10 +47,13 @@ def resolve(request: GenerateRequest, card: Card) -> Order:
             f" start one with DENOISED_PRECISION={request.precision}"
         )
     guidance = _guidance(request, card)
-    sampler, steps = _pinned_table(request, card, guidance) if request.table else _sampler(request, card, guidance)
+    if table := _pinned_table(request, card):
+        guidance = None if guidance is None else table.guidance
+    sampler, steps = ("fitted", table.steps) if table else _sampler(request, card, guidance)
+    if sampler == "fitted" and not table:
+        table = next((latest for latest in card.tables if latest.steps == steps), None)
     if request.eta and sampler != "ddim":
         raise UserError(f"eta={request.eta} applies to sampler 'ddim' only, not to {sampler!r}")
-    latest_table = next((table.id for table in card.tables if table.steps == steps), None)
     return Order(
         model=card.name,
         fingerprint=card.fingerprint,
@@ -58,26 +61,23 @@ def resolve(request: GenerateRequest, card: Card) -> Order:
         seed=secrets.randbelow(SEEDS) if request.seed is None else request.seed,
         sampler=sampler,
         steps=steps,
-        table=(request.table or latest_table) if sampler == "fitted" else None,
+        table=table.id if table else None,
         precision=request.precision,
         eta=(request.eta or None),
-        label=_label(request.label, card),
+        **_label_fields(request, card),
         guidance=guidance,
         **(_edit_fields(request, steps) if isinstance(request, EditRequest) else {}),
     )
 
 
-def _pinned_table(request: GenerateRequest, card: Card, guidance: float | None) -> tuple[Sampler, int]:
+def _pinned_table(request: GenerateRequest, card: Card) -> FittedTable | None:
+    """A table that does not fit the other fields is left from a request that has been changed since."""
+    if not request.table or request.sampler not in (None, "fitted") or isinstance(request, EditRequest):
+        return None
     table = next((table for table in card.tables if table.id == request.table), None)
     if table is None:
         raise VersionGone(f"{card.name} has no table={request.table!r}; its workers need the calibration that had it")
-    fits = request.sampler in (None, "fitted") and request.steps in (None, table.steps)
-    if not fits or guidance not in (None, table.guidance) or isinstance(request, EditRequest):
-        raise UserError(
-            f"table={table.id!r} is for new pictures with sampler='fitted', steps={table.steps} and"
-            f" guidance={table.guidance:g}; leave it out to change these"
-        )
-    return "fitted", table.steps
+    return table if request.steps in (None, table.steps) and request.guidance in (None, table.guidance) else None
 
 
 def _sampler(request: GenerateRequest, card: Card, guidance: float | None) -> tuple[Sampler, int]:
@@ -126,9 +126,20 @@ def _guidance(request: GenerateRequest, card: Card) -> float | None:
     return None
 
 
-def _label(label: int | str | None, card: Card) -> str | None:
-    if label is None:
-        return None
+def _label_fields(request: GenerateRequest, card: Card) -> dict[str, Any]:
+    """A pin for another label is left from a request that has been changed since."""
+    if request.label is None:
+        return {}
+    if card.is_earlier:  # Its fingerprint covers the names.
+        return {"label": _label(request.label, card)}
+    index, _, name = (request.label_pin or "").partition(":")
+    if not (request.label_pin and name == request.label and int(index) < len(card.classes)):
+        name = _label(request.label, card)
+        index = str(card.classes.index(name))
+    return {"label": name, "label_pin": f"{index}:{name}"}
+
+
+def _label(label: int | str, card: Card) -> str:
     if not card.classes:
         raise UserError(f"label={label!r} cannot be used: {card.name} has no classes")
     if isinstance(label, str) and label in card.classes:

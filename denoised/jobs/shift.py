@@ -68,11 +68,6 @@ class Claim:
             raise ValueError("it disagrees with its job about n")
         return order
 
-    @property
-    def label_index(self) -> int | None:
-        """The class that the order's label meant when it was accepted; it may have been renamed since."""
-        return int(self.scratch["label"]) if "label" in self.scratch else None
-
     def state(self, index: int) -> bytes | None:
         return self.scratch.get(f"state:{index}")
 
@@ -119,8 +114,7 @@ class Shift:
                 card.version: {
                     "card": card.model_dump_json(),
                     "rate": offer.rate,
-                    "precision": offer.precision,
-                    "tables": offer.tables,
+                    "meets": [offer.precision, *offer.tables],
                 }
                 for offer in offers
                 for card in offer.cards

@@ -14,9 +14,8 @@ class FirstRepertoire(Repertoire):
 
     @cached_property
     def fingerprint(self) -> str:
-        model = self.calibration.fingerprint if self.calibration else self.checkpoint.first_fingerprint
         tables = [fit.numbers for fit in self.calibration.fits.values()] if self.calibration else []
-        return hashlib.sha256(repr((model, 1, tables)).encode()).hexdigest()[:16]
+        return hashlib.sha256(repr((self.checkpoint.first_fingerprint, 1, tables)).encode()).hexdigest()[:16]
 
     @cached_property
     def fitted_tables(self) -> dict:
@@ -35,5 +34,6 @@ class FirstRepertoire(Repertoire):
 
 def first_repertoires(current: Repertoire) -> list[Repertoire]:
     """One for each fingerprint that this model can have had: uncalibrated, and with each calibration of that time."""
-    choices = [[], *([calibration] for calibration in current.calibrations if calibration.format == 1)]
+    first = [each for each in current.calibrations if each.format == 1 and each.is_for(current.checkpoint)]
+    choices = [[], *([calibration] for calibration in first)]
     return [FirstRepertoire(current.checkpoint, current.device, calibrations) for calibrations in choices]

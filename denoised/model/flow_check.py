@@ -37,6 +37,8 @@ def flow_is_safe(network: Denoiser, checkpoint: Checkpoint, device: torch.device
         return path.read_text() == "safe"
     repertoire = Repertoire(checkpoint, device)
     error = _error(network, repertoire, "unipc")
+    if not math.isfinite(error):  # Perhaps only in this precision, so it is not cached.
+        return False
     unsafe = error > HIGHEST_ERROR and error > FACTOR_OVER_SAFE_SAMPLER * _error(network, repertoire, SAFE_SAMPLER)
     with suppress(OSError):
         write_whole(path, b"unsafe" if unsafe else b"safe")

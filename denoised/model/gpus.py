@@ -22,7 +22,7 @@ def usable(wanted: str) -> list[torch.device]:
     """The GPUs that `auto`, `cuda` or `cuda:N` stands for. There is at least one."""
     count = torch.cuda.device_count()
     if not count:
-        raise UserError(f"DENOISED_DEVICE={wanted}, but {_why_there_is_none()}, or {_USE_THE_CPU}")
+        raise UserError(f"DENOISED_DEVICE={wanted}, but {why_there_is_none()}, or {_USE_THE_CPU}")
     gpus = [torch.device("cuda", index) for index in range(count)]
     chosen = [gpu for gpu in gpus if wanted in ("auto", "cuda", str(gpu))]
     if not chosen:
@@ -38,7 +38,7 @@ def usable(wanted: str) -> list[torch.device]:
     return [gpu for gpu in chosen if gpu not in faults]
 
 
-def _why_there_is_none() -> str:
+def why_there_is_none() -> str:
     if not (torch.version.cuda or torch.version.hip):
         return f"torch {torch.__version__} is built for the CPU alone; install {_build_for('13.0')}"
     return (

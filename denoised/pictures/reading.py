@@ -42,8 +42,8 @@ class Picture(NamedTuple):
 def opened(source: Source, name: str, all_profiles: bool = True) -> Iterator[Image.Image]:
     """Open the header alone, and report any fault in the file under `name`.
 
-    Training plans of format 1 read without `all_profiles`: a grey or palette picture loses its profile, and a colour
-    one with a profile loses its transparent colour.
+    Format 1 plans and earlier fingerprints read without `all_profiles`: a grey or palette picture loses its
+    profile, and a colour one with a profile loses its transparent colour.
     """
     too_large = UserError(f"{name} has more than {MAX_PIXELS // 10**6} megapixels")
     try:

@@ -10,7 +10,8 @@ from pydantic import ValidationError
 from denoised.errors import UserError, describe
 from denoised.files import write_whole
 from denoised.model import checkpoint, drawing
-from denoised.model.samplers import SAFE_SAMPLER, general_table
+from denoised.model.repertoire import Repertoire
+from denoised.model.samplers import SAFE_SAMPLER
 from denoised.training import processes
 from denoised.training.learner import Learner
 from denoised.training.plan import Plan
@@ -83,6 +84,6 @@ def _samples(learner: Learner) -> bytes:
     _, height, width = model.shape
     columns = len(model.classes) if 4 <= len(model.classes) <= 10 else 6
     count = min(4 * columns, max(_SHEET_PIXELS // (height * width), 4))
-    rows = drawing.start(model, general_table(model.schedule, SAFE_SAMPLER, 10), range(count))
+    rows = drawing.start(model, Repertoire(model, learner.device).table(SAFE_SAMPLER, 10), range(count))
     at_once = learner.plan.wishes.batch // processes.count()  # What is known to fit in memory.
     return drawing.sheet(drawing.finish(drawing.plain(model.unet), rows, at_once), min(columns, count))

@@ -1,6 +1,7 @@
 """Describe a loaded model to the API."""
 
 from denoised.jobs.card import Card, Defaults, Fitted, FittedTable, StepRange
+from denoised.model.first_version import FirstRepertoire
 from denoised.model.repertoire import Repertoire, general_samplers
 from denoised.model.samplers import FLOW_SAMPLERS
 
@@ -32,6 +33,8 @@ def card_of(name: str, repertoire: Repertoire) -> Card:
         steps=steps,
         unsafe_samplers=unsafe,
         fitted=fitted,
+        is_earlier=isinstance(repertoire, FirstRepertoire),
+        calibrated_at=calibration.made_at if calibration else None,
         tables=[
             FittedTable(id=table_id, steps=len(fit.timesteps), guidance=guidance)
             for table_id, (fit, guidance) in repertoire.fitted_tables.items()

@@ -16,6 +16,7 @@ from denoised.jobs.shift import Shift
 from denoised.model.devices import is_out_of_memory
 from denoised.model.loading import repertoire_of
 from denoised.model.network import load_network
+from denoised.model.samplers import FLOW_SAMPLERS
 from denoised.settings import ModelSpec, Settings
 from denoised.worker.courier import RETRY_SECONDS, Courier
 from denoised.worker.engine import Engine
@@ -43,6 +44,8 @@ def load(spec: ModelSpec, settings: Settings) -> ServedModel:
     model = ServedModel(spec.name, repertoire, network, network.batch, network.precision, network.signature)
     if unsafe := model.card.unsafe_samplers:
         log.info("%s seems briefly trained: %s draw noise from it, and are not offered", spec.name, ", ".join(unsafe))
+    if not repertoire.flow_is_safe and repertoire.general_sampler in FLOW_SAMPLERS:
+        log.warning("%s's denoised.json names %s, which draws noise from it", spec.name, repertoire.general_sampler)
     return model
 
 

@@ -27,9 +27,11 @@ class ServedModel:
         self.precision, self.signature = precision, signature
         earlier = first_repertoires(repertoire)
         self._repertoires = {each.fingerprint: each for each in (repertoire, *earlier)}
-        self.card = card_of(name, repertoire)
+        self.cards = [
+            card_of(name, each).model_copy(update={"precisions": [precision]}) for each in (repertoire, *earlier)
+        ]
+        self.card = self.cards[0]
         self.card.earlier_fingerprints = [each.fingerprint for each in earlier]
-        self.cards = [self.card, *(card_of(name, each).model_copy(update={"is_earlier": True}) for each in earlier)]
         self.engine = Engine(network, batch)
 
     @property
@@ -39,9 +41,9 @@ class ServedModel:
     def task(self, claim: Claim, order: Order) -> Task:
         """Raises ValueError or KeyError if the order does not fit this model."""
         recipe, checkpoint = self._recipe(claim, order), self._checkpoint
-        label = claim.label_index
-        if label is None and order.label is not None:
-            label = checkpoint.classes.index(order.label)
+        label = order.label_index(checkpoint.classes)
+        if label is not None and label >= len(checkpoint.classes):
+            raise ValueError(f"there is no class {label}")
 
         def begin_rows(indices: Sequence[int]) -> list[Row]:
             seeds = [order.seed_of(index) for index in indices]

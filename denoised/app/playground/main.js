@@ -129,7 +129,7 @@ function loadSettings(request) {
   const wasEdit = "strength" in request;
   if (!wasEdit) editor.close();
   form.write(request);
-  const changed = request.fingerprint !== form.card().fingerprint;
+  const changed = !form.isServed(request);
   say(`Settings loaded.${wasEdit ? " It was an edit, so choose its source picture too." : ""}${changed ? " The model has changed since." : ""}`);
 }
 

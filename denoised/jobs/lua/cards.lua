@@ -1,14 +1,15 @@
--- {card, live workers, their precisions, first seen, last seen} for each version.
+-- For each version: {its last card, live workers, {start time, card} of each, first seen, last seen}.
 
 local reply = {}
 for version, card in pairs(as_table(call('HGETALL', key.cards))) do
   local size, _, crew = live_crew(version)
-  local precisions = {}
+  local offers = {}
   for name in pairs(crew) do
-    precisions[#precisions + 1] = call('HGET', key.worker(name), 'precision:' .. version) or nil
+    local offer = call('HMGET', key.worker(name), 'birth', 'card:' .. version)
+    if offer[2] then offers[#offers + 1] = offer end
   end
   reply[#reply + 1] = {
-    card, size, precisions, call('ZSCORE', key.first_seen, version), call('ZSCORE', key.last_seen, version),
+    card, size, offers, call('ZSCORE', key.first_seen, version), call('ZSCORE', key.last_seen, version),
   }
 end
 return reply

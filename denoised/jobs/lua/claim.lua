@@ -17,18 +17,12 @@ local function lacking(job)
   return 'precision', job.precision
 end
 
--- Whether to leave the job for another worker. If none comes, it fails.
-local function passes_over(job)
-  local kind, need = lacking(job)
-  if not kind then return false end
+local function has_waited_in_vain(job, need)
   local serving_since = tonumber(call('HGET', key.worker(args.worker), 'since')) or now
-  if now - math.max(last_offered(job, need), serving_since) > args.patience_seconds then
-    end_job(job, 'failed', string.format('it needs the %s %s, which no worker has any more', kind, need))
-  end
-  return true
+  return now - math.max(last_offered(job, need), serving_since) > args.patience_seconds
 end
 
--- Returns how many images the worker has gained, or nil if the job is not for it.
+-- Returns how many images the worker has gained, or nil if the job is left for another.
 local function take(id, queue, version)
   local job = load_job(id)
   if not job or job.origin ~= queue or job.expires or job.execution then
@@ -36,7 +30,12 @@ local function take(id, queue, version)
     call('ZREM', key.by_size(queue), id)
     return 0
   end
-  if passes_over(job) then return nil end
+  local kind, need = lacking(job)
+  if kind then
+    if not has_waited_in_vain(job, need) then return nil end
+    end_job(job, 'failed', string.format('it needs the %s %s, which no worker has any more', kind, need))
+    return 0
+  end
   alone = job.losses >= ALONE_AFTER_LOSSES
   dequeue(job)
   local execution = args.nonce .. #claimed

@@ -7,22 +7,11 @@ call('HSETNX', worker, 'since', now)
 call('PEXPIRE', worker, LEASE_MS)
 call('SADD', key.all_workers, worker)
 
--- Workers of one version may differ in calibration and class names. The one that started last has the latest.
-local function writes_card(version)
-  local author = call('HGET', key.card_authors, version) or ''
-  local author_since = tonumber(call('HGET', key.worker(author), 'since')) or 0
-  return tonumber(call('HGET', worker, 'since')) >= author_since
-end
-
 local queues = {}
 for version, offer in pairs(args.offers) do
-  if writes_card(version) then
-    call('HSET', key.cards, version, offer.card)
-    call('HSET', key.card_authors, version, args.worker)
-  end
-  call('HSET', worker, 'precision:' .. version, offer.precision)
-  call('ZADD', key.offered(version), now, offer.precision)
-  for _, table_id in ipairs(offer.tables) do call('ZADD', key.offered(version), now, table_id) end
+  call('HSET', key.cards, version, offer.card)
+  call('HSET', worker, 'card:' .. version, offer.card)
+  for _, need in ipairs(offer.meets) do call('ZADD', key.offered(version), now, need) end
   call('ZADD', key.first_seen, 'NX', now, version)
   call('ZADD', key.last_seen, now, version)
   call('HSET', key.crew(version), args.worker, offer.rate)

@@ -27,7 +27,6 @@ local key = {
   owned = named('denoised:owned:'),     -- zset of an owner's jobs, by creation
   replay = named('denoised:replay:'),   -- "owner:idempotency key" -> job
   cards = 'denoised:cards',             -- hash: version -> card
-  card_authors = 'denoised:card-authors', -- hash: version -> the worker that wrote its card
   first_seen = 'denoised:first-seen',   -- zsets of versions, by time
   last_seen = 'denoised:last-seen',
   usage = 'denoised:usage',             -- hash: bytes; work and firm bytes, in all and as name:<owner>

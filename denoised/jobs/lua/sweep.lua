@@ -71,7 +71,6 @@ local function retire(version, queues, reason)
   end
   call('DEL', key.queues_of(version), key.offered(version))
   call('HDEL', key.cards, version)
-  call('HDEL', key.card_authors, version)
   call('ZREM', key.first_seen, version)
   call('ZREM', key.last_seen, version)
 end
