@@ -6,13 +6,17 @@ from pathlib import Path
 from tests.brief_models import TRAINERS, count_bad
 from tests.deployment import Deployment
 
-PICTURES = 128
+PICTURES, PER_JOB = 64, 16
 REQUESTS = {
     "The default": {},
     "Whole chain": {"sampler": "ddpm"},
     "`unipc`, 15": {"sampler": "unipc", "steps": 15},
     "`ddim`, 50": {"sampler": "ddim", "steps": 50},
 }
+
+
+def draw(client, **fields):
+    return [file for seed in range(0, PICTURES, PER_JOB) for file in client.draw(n=PER_JOB, seed=seed, **fields)]
 
 
 def main():
@@ -24,7 +28,7 @@ def main():
         client = deployment.start_api().client
         print("| Model |", " | ".join(REQUESTS), "|")
         for name in TRAINERS:
-            counts = [count_bad(client.draw(model=name, n=PICTURES, seed=0, **each)) for each in REQUESTS.values()]
+            counts = [count_bad(draw(client, model=name, **each)) for each in REQUESTS.values()]
             print(f"| {name} |", " | ".join(f"{noisy}, {blank}" for noisy, blank in counts), "|", flush=True)
 
 

@@ -10,7 +10,7 @@ import torch
 from benchmarks.classifier import train_classifier
 from denoised.data import dataset as datasets
 from denoised.evaluation.distances import Features, kernel_distance
-from denoised.model import drawing
+from denoised.model import codec
 from denoised.pictures import png
 from tests.deployment import Deployment
 
@@ -66,7 +66,7 @@ def main():
             if options.chain_per_class:
                 report(name, *draw(client, options.chain_per_class, model=name, sampler="ddpm"))
     doubled = torch.nn.functional.interpolate(torch.cat(shown), scale_factor=2)
-    options.sheet.write_bytes(drawing.sheet(doubled, SHOWN_PER_MODEL))
+    options.sheet.write_bytes(codec.sheet(doubled, SHOWN_PER_MODEL))
 
 
 if __name__ == "__main__":

@@ -2,21 +2,22 @@
 
 import io
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 import psutil
 from PIL import Image
 
+import denoised
 from benchmarks import load
 from benchmarks.timing import median_seconds
-from denoised.model import drawing
-from denoised.model.loading import repertoire_of
-from denoised.model.network import load_network
-from denoised.model.row import freeze
+from denoised.model.loading import load_pipeline
+from denoised.model.sampling.row import save_states
 from denoised.settings import DEFAULT_MODEL, read_settings
-from denoised.worker.holding import SAVE_SECONDS
 from tests.deployment import DENOISED, Client, Deployment, environment, free_port, run
 
 IMAGES, BULK_IMAGES, ROUNDS = 96, 256, 3
@@ -57,17 +58,17 @@ def time_routes(client):
 
 
 def main():
-    network, port = load_network(DEFAULT_MODEL, read_settings()), free_port()
-    repertoire = repertoire_of(network)
-    table = repertoire.table("fitted", repertoire.calibration.default_steps)
+    settings, port, library = read_settings(), free_port(), denoised.load()
+    pipeline = load_pipeline(DEFAULT_MODEL, settings)
+    recipe = pipeline.recipe(pipeline.samplers.table("fitted", pipeline.samplers.calibration.default_steps))
     with tempfile.TemporaryDirectory() as folder, Deployment(folder) as deployment:
         process = deployment.spawn([*DENOISED, "serve", "--port", port, "--data-dir", folder], environment())
         print(f"ready in {seconds_of(deployment.await_log, process, 'is ready'):.1f} s")
-        rows = drawing.start(network.checkpoint, table, range(IMAGES))
 
-        rates = {"bare engine": [], "HTTP, 16 clients": [], "denoised generate": []}
+        rates = {"bare engine": [], "library": [], "HTTP, 16 clients": [], "denoised generate": []}
         for turn in range(ROUNDS):
-            rates["bare engine"].append(IMAGES / seconds_of(drawing.finish, network, rows, network.batch))
+            rates["bare engine"].append(IMAGES / seconds_of(list, pipeline.denoise(recipe, range(IMAGES))))
+            rates["library"].append(IMAGES / seconds_of(library.generate, n=IMAGES))
             rates["HTTP, 16 clients"].append(load.rate(port, [load.post()] * 16, 6))
             bulk = (
                 "generate",
@@ -83,14 +84,24 @@ def main():
             share = statistics.median(rate / bare for rate, bare in zip(measured, rates["bare engine"], strict=True))
             print(f"{name:20}{statistics.median(measured):6.1f} images/s {share:5.0%}")
 
-        held = rows[: 2 * network.batch]
-        saving = seconds_of(lambda: deployment.redis.rpush("probe", *freeze(held, network.signature)))
-        print(f"saving {len(held)} images' state: {saving / SAVE_SECONDS:.2%} of the time between saves")
+        client = Client(f"http://127.0.0.1:{port}")
+        one = {
+            "library": library.generate,
+            "HTTP": partial(client.post, "/v1/generate", headers={"Accept": "image/png"}),
+        }
+        for name, seconds in median_seconds(one).items():
+            print(f"one picture, {name:8}{1000 * seconds:6.1f} ms")
+
+        held = pipeline.begin(recipe, range(2 * pipeline.batch))
+        saving = seconds_of(lambda: deployment.redis.rpush("probe", *save_states(held, pipeline.signature)))
+        print(f"saving {len(held)} images' state: {saving / settings.save_seconds:.2%} of the time between saves")
         children = dict(zip(("Redis", "worker", "API"), psutil.Process(process.pid).children(), strict=True))
-        time_routes(Client(f"http://127.0.0.1:{port}"))
+        time_routes(client)
         for name, child in children.items():
             print(f"{name:8}{child.memory_info().rss / 1e6:6.0f} MB, idle at {child.cpu_percent(2):.1f}% of a core")
         print(f"denoised --help: {seconds_of(run, '--help'):.2f} s")
+        importing = "import time; began = time.perf_counter(); import denoised; print(time.perf_counter() - began)"
+        print(f"import denoised: {float(subprocess.check_output([sys.executable, '-c', importing])):.3f} s")
         process.terminate()
         process.wait()
 

@@ -3,6 +3,7 @@
 import sys
 
 import litserve
+import numpy as np
 import torch
 import uvicorn
 from diffusers import UNet2DModel
@@ -10,7 +11,8 @@ from fastapi import FastAPI, Response
 
 from benchmarks.reference import unipc_karras
 from benchmarks.unet import tuned_diffusers
-from denoised.model import checkpoint, devices
+from denoised.model import checkpoints
+from denoised.model.runtime import devices
 from denoised.pictures import png
 from denoised.settings import DEFAULT_MODEL
 
@@ -18,7 +20,7 @@ BATCH = 8
 
 
 def load_unet():
-    return UNet2DModel.from_pretrained(checkpoint.load(DEFAULT_MODEL).folder).requires_grad_(False)
+    return UNet2DModel.from_pretrained(checkpoints.load(DEFAULT_MODEL).folder).requires_grad_(False)
 
 
 def seeds_of(request):
@@ -26,7 +28,7 @@ def seeds_of(request):
 
 
 def answer(pixels):
-    return Response(png.encode(png.sheet(list(pixels.permute(0, 2, 3, 1).byte().numpy()))), media_type="image/png")
+    return Response(png.encode(png.sheet(list(pixels))), media_type="image/png")
 
 
 def run_stock(port):
@@ -61,7 +63,7 @@ class Tuned(litserve.LitAPI):
     @torch.no_grad()
     def predict(self, requests):
         pixels = unipc_karras(self.evaluate, [s for r in requests for s in seeds_of(r)], requests[0]["steps"])
-        return list(pixels.split([request["n"] for request in requests]))
+        return np.split(pixels, np.cumsum([request["n"] for request in requests])[:-1])
 
     def encode_response(self, pixels):
         return answer(pixels)

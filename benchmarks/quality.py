@@ -8,10 +8,8 @@ import torch
 
 from benchmarks.reference import SEEDS, score, unipc_karras
 from denoised.evaluation.distances import Features, kernel_distance
-from denoised.model import drawing
-from denoised.model.loading import repertoire_of
-from denoised.model.network import load_network
-from denoised.model.quality import levels
+from denoised.model.loading import load_pipeline
+from denoised.pictures import png
 from denoised.settings import DEFAULT_MODEL, read_settings
 
 
@@ -30,17 +28,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=192)
     parser.add_argument("--plot", type=Path, default=Path("docs/images/fidelity.png"))
-    options, network = parser.parse_args(), load_network(DEFAULT_MODEL, read_settings())
-    model, repertoire = network.checkpoint, repertoire_of(network)
+    options, pipeline = parser.parse_args(), load_pipeline(DEFAULT_MODEL, read_settings())
+    model, samplers = pipeline.checkpoint, pipeline.samplers
+
+    def evaluate(x, timestep):
+        return pipeline.denoiser(x.to(pipeline.device), [int(timestep)] * len(x), [0] * len(x)).cpu()
 
     def draw(sampler, steps, seeds):
         if sampler == "diffusers UniPC, Karras":
-            return unipc_karras(lambda x, t: network(x.to(network.device), [(int(t), 0)] * len(x)).cpu(), seeds, steps)
-        rows = drawing.start(model, repertoire.table(sampler, steps), seeds)
-        return levels(drawing.finish(network, rows, network.batch)).cpu()
+            return unipc_karras(evaluate, seeds, steps)
+        return pipeline.draw(pipeline.recipe(samplers.table(sampler, steps)), seeds).pixels
 
     counts = {
-        "fitted": repertoire.fitted_steps,
+        "fitted": samplers.fitted_steps,
         "unipc": (6, 10, 12, 15),
         "diffusers UniPC, Karras": (6, 10, 12, 15),
     }
@@ -50,10 +50,13 @@ def main():
             print(f"{name:26}{steps:3} evaluations  {quality}", flush=True)
     plot(curves, options.plot)
 
-    features, count = Features(network.device), options.samples
-    target = features(draw("unipc", 30, range(10_000, 10_000 + count)) / 127.5 - 1)
-    for name, steps in [("fitted", repertoire.calibration.default_steps), ("diffusers UniPC, Karras", 12)]:
-        distance = kernel_distance(features(draw(name, steps, range(count)) / 127.5 - 1), target)
+    def features(pixels):
+        return network(torch.from_numpy(png.signed_planes(pixels)))
+
+    network, count = Features(pipeline.device), options.samples
+    target = features(draw("unipc", 30, range(10_000, 10_000 + count)))
+    for name, steps in [("fitted", samplers.calibration.default_steps), ("diffusers UniPC, Karras", 12)]:
+        distance = kernel_distance(features(draw(name, steps, range(count))), target)
         print(f"{name:26}{steps:3} evaluations  DINOv2 KID {distance.value:.3f} ± {distance.error:.3f}")
 
 

@@ -9,7 +9,7 @@ import torch
 
 from benchmarks import load
 from benchmarks.reference import SEEDS, score
-from denoised.model import checkpoint
+from denoised.model import checkpoints
 from denoised.pictures import png
 from denoised.settings import DEFAULT_MODEL
 from tests.deployment import DENOISED, Client, Deployment, environment, eventually, free_port
@@ -20,8 +20,10 @@ LONG_JOB = 64
 
 def fidelity(model, client, **fields):
     response = client.post("/v1/generate", json={"n": len(SEEDS), "seed": 0, **fields}, headers={"Accept": "image/png"})
-    grid = torch.from_numpy(png.decode(response.raise_for_status().content)).float()
-    return score(model, grid.unfold(0, 32, 32).unfold(1, 32, 32).flatten(0, 1)[: len(SEEDS)]).fidelity
+    grid = torch.from_numpy(png.decode(response.raise_for_status().content))
+    return score(
+        model, grid.unfold(0, 32, 32).unfold(1, 32, 32).flatten(0, 1)[: len(SEEDS)].permute(0, 2, 3, 1).numpy()
+    ).fidelity
 
 
 def fewest_steps(model, client, target, guess):
@@ -67,7 +69,7 @@ def run_server(name, model, target=None, guess=None):
 
 
 def main():
-    model = checkpoint.load(DEFAULT_MODEL)
+    model = checkpoints.load(DEFAULT_MODEL)
     servers = {"denoised": run_server("denoised", model)}
     target, ours = servers["denoised"][1:]
     servers["tuned"] = run_server("tuned", model, target, guess=14)

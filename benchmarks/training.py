@@ -10,10 +10,10 @@ from diffusers import DDPMScheduler, UNet2DModel
 
 from benchmarks.timing import median_seconds
 from denoised.data import dataset as datasets
-from denoised.model import devices
+from denoised.model.runtime import devices
 from denoised.training.batch import settle_batch
-from denoised.training.learner import Learner
-from denoised.training.plan import Wishes, make_plan
+from denoised.training.plan import Flags, make_plan
+from denoised.training.trainer import Trainer
 
 
 def diffusers_step(plan, dataset, device):
@@ -23,9 +23,9 @@ def diffusers_step(plan, dataset, device):
     optimiser = torch.optim.AdamW(unet.parameters(), 1e-4)
 
     def step():
-        indices = torch.randint(len(dataset), (plan.wishes.batch,)).numpy()
+        indices = torch.randint(len(dataset), (plan.flags.batch,)).numpy()
         images, labels = (torch.from_numpy(a).to(device) for a in (dataset.images(indices), dataset.labels[indices]))
-        noise, timesteps = torch.randn_like(images), torch.randint(1000, (plan.wishes.batch,), device=device)
+        noise, timesteps = torch.randn_like(images), torch.randint(1000, (plan.flags.batch,), device=device)
         output = unet(scheduler.add_noise(images, noise, timesteps), timesteps, labels if dataset.classes else None)
         loss = F.mse_loss(output.sample, noise)
         optimiser.zero_grad()
@@ -47,15 +47,15 @@ def main():
     devices.prepare(device)
     with datasets.opened(parser.parse_args().data) as source:
         dataset = datasets.prepare(source, datasets.natural_size(source, 64), source.channels)
-    plan = settle_batch(make_plan(Wishes(seed=0), dataset, device, None), device, may_lower=True)
+    plan = settle_batch(make_plan(Flags(seed=0), dataset, device, None), device, may_lower=True)
     steps = {
         "diffusers": diffusers_step(plan, dataset, device),
-        "denoised, uncompiled": Learner(plan, dataset, device, None).step,
-        "denoised": Learner(plan, dataset, device, None, compiled=device.type == "cpu").step,
+        "denoised, uncompiled": Trainer(plan, dataset, device, None).step,
+        "denoised": Trainer(plan, dataset, device, None, compiled=device.type == "cpu").step,
     }
     seconds = median_seconds(steps, rounds=8)
     for name, taken in seconds.items():
-        print(f"{name:22}{plan.wishes.batch / taken:7.0f} images/s  {seconds['diffusers'] / taken:.2f}×")
+        print(f"{name:22}{plan.flags.batch / taken:7.0f} images/s  {seconds['diffusers'] / taken:.2f}×")
 
 
 if __name__ == "__main__":

@@ -11,9 +11,10 @@ import torch._inductor.config
 from diffusers import DDPMPipeline
 
 from benchmarks.timing import median_seconds
-from denoised.model import checkpoint, devices
-from denoised.model.network import Network
-from denoised.model.random_weights import random_checkpoint
+from denoised.model import checkpoints
+from denoised.model.checkpoints.random_weights import random_checkpoint
+from denoised.model.runtime import devices
+from denoised.model.runtime.runner import ModelRunner
 
 GFLOP = 12.1
 
@@ -38,10 +39,10 @@ def main():
     parser.add_argument("--precision", default="auto", help="fp32 stands for a CPU without bf16")
     options, device = parser.parse_args(), devices.visible("auto")[0]
     with tempfile.TemporaryDirectory() as folder:
-        checkpoint.save(random_checkpoint(), Path(folder))
-        model = checkpoint.load(options.model or folder)
+        checkpoints.save(random_checkpoint(), Path(folder))
+        model = checkpoints.load(options.model or folder)
         stock = DDPMPipeline.from_pretrained(model.folder).unet.to(device)
-    ours = Network(model, device, options.precision)
+    ours = ModelRunner(model, device, options.precision)
     on_gpu = device.type == "cuda"
     theirs = {"diffusers fp32": lambda x, t: stock(x, t).sample}
     if ours.precision != "fp32":
@@ -54,7 +55,7 @@ def main():
     for batch in (1, 32, 128, 512) if on_gpu else (1, 8):
         x, timestep = torch.randn(batch, *model.shape, device=device), torch.tensor(500, device=device)
         rivals = {name: partial(finished, run, x, timestep) for name, run in theirs.items()}
-        rivals["denoised"] = partial(finished, ours, x, [(500, 0)] * batch)
+        rivals["denoised"] = partial(finished, ours, x, [500] * batch, [0] * batch)
         seconds = median_seconds(rivals | {"product": lambda: (matrix @ matrix)[0].cpu()})
         peak = 2 * len(matrix) ** 3 / seconds.pop("product") / 1e9
         for name, taken in seconds.items():

@@ -38,6 +38,7 @@ class Settings(BaseSettings):
     data_dir: Path = Field(default_factory=_default_data_dir)
     result_ttl_seconds: PositiveFloat = 24 * 3600
     replaced_model_seconds: PositiveFloat = 600
+    lease_seconds: float = Field(5, ge=0.5)
 
     # The API.
     host: str = "127.0.0.1"
@@ -57,6 +58,12 @@ class Settings(BaseSettings):
     precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_lower)] = "auto"
     compile: bool = True
     watchdog_seconds: PositiveFloat = 120
+    save_seconds: PositiveFloat = 4
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        """Several fit in a lease, so that one that is late loses no job."""
+        return self.lease_seconds / 5
 
     @field_validator("root_path")
     @classmethod

@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 
 from denoised.data.dataset import Dataset
-from denoised.model import checkpoint
-from denoised.training.learner import Learner
-from denoised.training.plan import Wishes, make_plan
+from denoised.model import checkpoints
+from denoised.training.plan import Flags, make_plan
+from denoised.training.trainer import Trainer
 from tests import models
 from tests.pictures import pixels
 
@@ -28,11 +28,11 @@ def discs(channels):
 
 def train_with_ours(folder, prediction, schedule):
     dataset = discs(1)
-    wishes = Wishes(prediction=prediction, schedule=schedule, width=16, batch=BATCH, seed=0, precision="fp32")
-    learner = Learner(make_plan(wishes, dataset, CPU, None), dataset, CPU, None)
+    flags = Flags(prediction=prediction, schedule=schedule, width=16, batch=BATCH, seed=0, precision="fp32")
+    trainer = Trainer(make_plan(flags, dataset, CPU, None), dataset, CPU, None)
     for _ in range(500):
-        learner.step()
-    checkpoint.save(learner.checkpoint, folder)
+        trainer.step()
+    checkpoints.save(trainer.checkpoint, folder)
     (folder / "denoised.json").unlink()  # It would name a sampler.
 
 

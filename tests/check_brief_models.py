@@ -2,7 +2,8 @@
 
 import pytest
 
-from denoised.model import calibration, checkpoint
+from denoised.model import checkpoints
+from denoised.model.sampling import fitted
 from tests.brief_models import TRAINERS, count_bad
 from tests.deployment import run
 
@@ -17,7 +18,7 @@ def test_no_sampler_on_the_card_is_worse_than_the_whole_chain(name, deployment, 
     deployment.settings["cache_dir"] = tmp_path / "cache"
     result = run("calibrate", folder, "--steps", 8, "--images", 16, cache_dir=tmp_path / "cache")
     assert "The default stays" in result.stdout, result.stderr
-    assert calibration.history(checkpoint.load(str(folder)))[0].default_steps is None
+    assert fitted.history(checkpoints.load(str(folder)))[0].default_steps is None
     deployment.start_worker(folder)
     client = deployment.start_api().client
     [card] = client.get("/v1/models").json()["models"]
@@ -31,5 +32,5 @@ def test_no_sampler_on_the_card_is_worse_than_the_whole_chain(name, deployment, 
         assert count_bad(client.draw(sampler=sampler, **SEEDS))[0] <= chain_noisy + 1, sampler
 
     assert client.submit(steps=8)["request"]["sampler"] == default["request"]["sampler"]
-    assert "draws noise" in client.post("/v1/generate", json={"sampler": "unipc"}).json()["detail"]
+    assert "gives noisy pictures" in client.post("/v1/generate", json={"sampler": "unipc"}).json()["detail"]
     assert count_bad(client.draw(sampler="unipc", steps=15, n=128, seed=0))[0] > 0  # The refusal is true.

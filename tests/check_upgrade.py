@@ -1,10 +1,8 @@
 """What the first release stored opens whole today, and goes on to the same bytes. Run by `make slow-checks`."""
 
-import io
 import json
 import shutil
 import subprocess
-import tarfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,9 +11,9 @@ import redis
 import safetensors.torch
 import torch
 
-from denoised.jobs.private_redis import PrivateRedis
 from denoised.pictures import png
-from tests.deployment import DENOISED, ROOT, Client, Deployment, environment, eventually, free_port, run
+from denoised.queue.private_redis import PrivateRedis
+from tests.deployment import DENOISED, Client, Deployment, check_out, environment, eventually, free_port, run
 from tests.pictures import file_of, linear_profile, quarters
 
 RELEASE = "92dc414"
@@ -64,10 +62,7 @@ def write_pictures(folder):
 def stored(tmp_path_factory, tiny):
     """Made by the release's own code, with what it gave, or would have given, for each piece of work."""
     folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "archive", RELEASE, "denoised"], cwd=ROOT, check=True, capture_output=True).stdout
-    with tarfile.open(fileobj=io.BytesIO(archive)) as code:
-        code.extractall(folder / "code", filter="data")
-    variables = environment() | {"PYTHONPATH": str(folder / "code")}
+    variables = environment() | {"PYTHONPATH": str(check_out(RELEASE, folder / "code"))}
 
     def release(*arguments):
         subprocess.run([*DENOISED, *map(str, arguments)], env=variables, cwd=folder, check=True, capture_output=True)

@@ -4,7 +4,7 @@ import os
 import pytest
 from hypothesis import settings
 
-from denoised.model import checkpoint
+from denoised.model import checkpoints
 from denoised.settings import DEFAULT_MODEL
 from tests import models
 from tests.deployment import Deployment
@@ -59,4 +59,4 @@ def client(shared):
 
 @pytest.fixture(scope="session")
 def real():
-    return checkpoint.load(DEFAULT_MODEL)
+    return checkpoints.load(DEFAULT_MODEL)

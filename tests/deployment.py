@@ -1,10 +1,12 @@
 """Real Redis, API and worker processes on loopback, for tests and benchmarks."""
 
+import io
 import os
 import signal
 import socket
 import subprocess
 import sys
+import tarfile
 import time
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +14,7 @@ from pathlib import Path
 import httpx
 import redis
 
-from denoised.jobs.private_redis import PrivateRedis
+from denoised.queue.private_redis import PrivateRedis
 
 DENOISED = [sys.executable, "-m", "denoised"]
 ROOT = Path(__file__).parents[1]
@@ -38,6 +40,14 @@ def environment(**settings):
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("DENOISED_")}
     kept = {name: os.environ[name] for name in ["DENOISED_CACHE_DIR"] if name in os.environ}
     return inherited | kept | {f"DENOISED_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+def check_out(revision, folder):
+    """The package as it was then, in a folder for PYTHONPATH."""
+    archive = subprocess.run(["git", "archive", revision, "denoised"], cwd=ROOT, check=True, capture_output=True)
+    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as code:
+        code.extractall(folder, filter="data")
+    return folder
 
 
 def run(*arguments, cwd=None, **settings):

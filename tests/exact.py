@@ -2,8 +2,8 @@
 
 import torch
 
-from denoised.model.forward import per_image
-from denoised.model.schedule import Schedule
+from denoised.model.diffusion.forward import per_image
+from denoised.model.diffusion.schedule import Schedule
 
 SCHEDULES = {
     "ddpm": Schedule(clip_sample=False),
@@ -25,8 +25,8 @@ class Mixture:
     def network(self, schedule):
         """The ε that a perfect network would predict."""
 
-        def epsilon(x, conditions):
-            level, x = schedule.level([timestep for timestep, _ in conditions]), x.double()
+        def epsilon(x, timesteps, _):
+            level, x = schedule.level(timesteps), x.double()
             a, s = per_image(level.a, x)[..., None], per_image(level.s, x)[..., None]
             miss, variance = x[..., None] - a * self.means, (a * self.deviations) ** 2 + s**2
             shares = (self.weights.log() - variance.log() / 2 - miss**2 / variance / 2).softmax(dim=-1)

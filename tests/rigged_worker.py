@@ -8,12 +8,19 @@ import time
 
 import torch
 
-from denoised.model import calibration, checkpoint, devices
-from denoised.model.network import Network
-from denoised.model.repertoire import Repertoire
+from denoised.model import checkpoints
+from denoised.model.cards import cards_of
+from denoised.model.codec import PixelCodec
+from denoised.model.pipeline import Pipeline
+from denoised.model.runtime import devices
+from denoised.model.runtime.runner import ModelRunner
+from denoised.model.sampling import fitted
+from denoised.model.sampling.sampler_set import SamplerSet
+from denoised.pictures import png
 from denoised.settings import parse_model, read_settings
-from denoised.worker.process import Worker
-from denoised.worker.served import ServedModel
+from denoised.worker.engine import Engine
+from denoised.worker.io_loop import ServedModel
+from denoised.worker.main import Worker
 
 CURSED_TIMESTEP = 666  # Of the samplers that tests use, only ddim in three steps visits it.
 CURSED_REQUEST = {"sampler": "ddim", "steps": 3}
@@ -22,9 +29,9 @@ CURSED_NOISE = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(CURS
 
 
 def rig(network, options):
-    def evaluate(x, conditions):
+    def evaluate(x, timesteps, conditions):
         time.sleep(options.delay)
-        cursed = [row for row, (timestep, _) in enumerate(conditions) if timestep == CURSED_TIMESTEP]
+        cursed = [row for row, timestep in enumerate(timesteps) if timestep == CURSED_TIMESTEP]
         if options.fault == "memory" and len(x) > 2:
             raise torch.OutOfMemoryError("CUDA out of memory")
         if cursed and options.fault == "crash":
@@ -33,7 +40,7 @@ def rig(network, options):
             raise RuntimeError("CUDA error: an illegal memory access was encountered")
         if cursed and options.fault == "hang":
             time.sleep(3600)
-        output = network(x, conditions) if network else x * 0.999
+        output = network(x, timesteps, conditions) if network else x * 0.999
         if options.fault in ("nan", "inf"):
             output[cursed, 0, 0, 0] = float(options.fault)
         if options.fault == "seed":
@@ -60,21 +67,22 @@ def main():
     parser.add_argument("--delay", type=float, default=0)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--trivial", action="store_true")
-    parser.add_argument("--fault", choices=["crash", "sticky", "hang", "nan", "inf", "memory", "courier", "seed"])
+    parser.add_argument("--fault", choices=["crash", "sticky", "hang", "nan", "inf", "memory", "elsewhere", "seed"])
     options = parser.parse_args()
     logging.basicConfig(level="INFO")
     spec, cpu = parse_model(options.model), torch.device("cpu")
     devices.prepare(cpu)
     if options.trivial:
         torch.set_num_threads(1)  # As on a GPU's host.
-    loaded, settings = checkpoint.load(spec.source), read_settings()
-    repertoire = Repertoire(loaded, cpu, calibration.history(loaded))
-    network = None if options.trivial else Network(loaded, cpu, settings.precision)
+    loaded, settings = checkpoints.load(spec.source), read_settings()
+    samplers = SamplerSet(loaded, fitted.history(loaded))
+    network = None if options.trivial else ModelRunner(loaded, cpu, settings.precision)
     precision, signature = (network.precision, network.signature) if network else ("fp32", "trivial")
-    model = ServedModel(spec.name, repertoire, rig(network, options), options.batch, precision, signature)
-    if options.fault == "courier":
-        for name in ("task", "pictures", "previews"):
-            setattr(model, name, short_of_memory_at_first(getattr(model, name)))
+    pipeline = Pipeline(loaded, rig(network, options), samplers, options.batch, precision, signature)
+    if options.fault == "elsewhere":
+        for owner, name in [(Pipeline, "prepare"), (PixelCodec, "decode"), (png, "encode")]:
+            setattr(owner, name, short_of_memory_at_first(getattr(owner, name)))
+    model = ServedModel(cards_of(spec.name, pipeline), Engine(pipeline))
     sys.exit(Worker([model], settings).run())
 
 

@@ -12,7 +12,7 @@ import torch
 from diffusers import DPMSolverMultistepScheduler, UniPCMultistepScheduler
 
 from denoised.errors import UserError
-from denoised.model import checkpoint
+from denoised.model import checkpoints
 from denoised.settings import parse_model
 from tests import models
 from tests.deployment import run
@@ -27,7 +27,7 @@ def folder(tiny, tmp_path):
 
 
 def fingerprint(folder):
-    return checkpoint.load(str(folder)).fingerprint
+    return checkpoints.load(str(folder)).fingerprint
 
 
 def edit(path, **changes):
@@ -55,14 +55,14 @@ def test_flat_with_old_names_in_a_pickle_is_the_same_model(folder, tiny):
 def test_half_precision_weights(folder, tiny):
     rewrite(folder, lambda tensors: {name: tensor.half() for name, tensor in tensors.items()})
     (folder / WEIGHTS).rename(folder / "unet/diffusion_pytorch_model.fp16.safetensors")
-    half, full = (checkpoint.load(str(path)).unet.conv_in.weight for path in (folder, tiny))
+    half, full = (checkpoints.load(str(path)).unet.conv_in.weight for path in (folder, tiny))
     assert torch.equal(half, full.half().float())
 
 
 @pytest.mark.parametrize("solver", [DPMSolverMultistepScheduler, UniPCMultistepScheduler])
 def test_a_pipeline_saved_with_another_solver_keeps_its_schedule(folder, solver):
     solver(beta_schedule="scaled_linear").save_pretrained(folder / "scheduler")
-    assert checkpoint.load(str(folder)).schedule.beta_schedule == "scaled_linear"
+    assert checkpoints.load(str(folder)).schedule.beta_schedule == "scaled_linear"
 
 
 def test_a_training_checkpoint_gives_its_average_and_the_parents_schedule(folder, tmp_path, caplog):
@@ -129,7 +129,7 @@ def test_a_pickle_runs_no_code(folder, tmp_path):
 
 
 def test_the_fingerprint_follows_weights_and_schedule(folder, tiny, tmp_path):
-    checkpoint.save(checkpoint.load(str(tiny)), tmp_path / "again")
+    checkpoints.save(checkpoints.load(str(tiny)), tmp_path / "again")
     assert fingerprint(tmp_path / "again") == fingerprint(tiny)
     edit(folder / SCHEDULE, beta_end=0.021)
     rewrite(tmp_path / "again", lambda tensors: tensors | {"conv_in.bias": tensors["conv_in.bias"] + 1e-6})
@@ -151,7 +151,8 @@ def private_hub(folder, fetched):
         def do_GET(self):
             name = self.path.partition("/resolve/")[2].partition("/")[2]
             listing = [{"type": "file", "path": path, "size": len(body), "oid": "0"} for path, body in files.items()]
-            body = files[name] if name else json.dumps(listing).encode()
+            summary = {"id": "me/private", "sha": "a" * 40, "siblings": [{"rfilename": path} for path in files]}
+            body = files[name] if name else json.dumps(listing if "/tree/" in self.path else summary).encode()
             allowed = self.headers["Authorization"] == "Bearer secret"
             body = body if allowed else b"{}"
             self.send_response(200 if allowed else 401)

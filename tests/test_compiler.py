@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from denoised.model import checkpoint, compiler, library_cache
+from denoised.model import checkpoints
+from denoised.model.runtime import compiler, library_cache
 
 MIB = 2**20
 
@@ -61,7 +62,7 @@ def stack_permissions(library):
 
 
 def test_a_library_is_compiled_once_and_needs_no_executable_stack(tiny, cache, monkeypatch):
-    model = checkpoint.load(str(tiny))
+    model = checkpoints.load(str(tiny))
     add(cache, "old.so", 2048 * MIB, last_used=1)
     [fresh] = compiler.libraries(model, torch.float32, [2]).values()
     [path] = cache.iterdir()

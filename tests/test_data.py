@@ -39,7 +39,7 @@ def test_a_messy_folder_is_the_clean_one(tmp_path):
         f"photos/{decomposed}/a.JPG": plain("black", (16, 40), "L", "JPEG"),
         f"photos/{decomposed}/deeper/é.png": file_of(np.full((16, 16), 65535, np.uint16)),
         "photos/tea/c.webp.png": plain("red", (99, 16), "P"),
-        **dict.fromkeys([".DS_Store", "photos/tea/._c.png", "photos/Thumbs.db", "photos/notes.txt"], b"junk"),
+        **dict.fromkeys([".DS_Store", "photos/tea/._c.png", "photos/Thumbs.db", "photos/metadata.txt"], b"junk"),
         **dict.fromkeys(
             ["__MACOSX/tea/c.png", "photos/.ipynb_checkpoints/c.png", "run/training/plan.json", "run/loss.png"], b"junk"
         ),
@@ -84,7 +84,7 @@ def test_a_class_may_have_the_word_for_a_split_in_its_name(tmp_path):
         (dict.fromkeys(["trainA/1.png", "testA/1.png", "trainB/1.png", "testB/1.png"], plain("red")), "several sets"),
         ({"12.png": raw_png(1, 1, 16, 2, b"\0" + b"\x0f\xff" * 3)}, "16-bit colour"),
         ({"x_train.npy": b""}, "give the file itself"),
-        ({"notes.txt": b"text"}, "holds no pictures"),
+        ({"metadata.txt": b"text"}, "holds no pictures"),
         ({"phone.HEIC": b"...."}, "phone.HEIC is not a picture"),
         (
             {"8.png": plain("red"), "12.tif": file_of(np.full((8, 8), 4000, np.uint16), "TIFF")},

@@ -8,12 +8,15 @@ import torch
 from denoised.errors import UserError
 from denoised.jobs.request import GenerateRequest
 from denoised.jobs.resolving import resolve
-from denoised.model import checkpoint, drawing
-from denoised.model.calibration import Calibration, Fit
-from denoised.model.flow_check import flow_is_safe
-from denoised.model.quality import Quality
-from denoised.model.repertoire import Repertoire, general_samplers
-from denoised.worker.cards import card_of
+from denoised.model import checkpoints
+from denoised.model.calibration.flow_check import flow_is_safe
+from denoised.model.cards import card_of
+from denoised.model.networks.denoiser import plain
+from denoised.model.pipeline import Pipeline
+from denoised.model.sampling.fitted import Calibration, Fit
+from denoised.model.sampling.quality import Quality
+from denoised.model.sampling.sampler_set import SamplerSet
+from denoised.model.sampling.samplers import SAMPLERS
 from tests.exact import SCHEDULES, Mixture
 
 CPU = torch.device("cpu")
@@ -22,7 +25,7 @@ CPU = torch.device("cpu")
 @pytest.fixture
 def model(tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("DENOISED_CACHE_DIR", str(tmp_path))
-    return checkpoint.load(str(tiny))
+    return checkpoints.load(str(tiny))
 
 
 def calibrated(model):
@@ -31,34 +34,35 @@ def calibrated(model):
     return [Calibration(fingerprint=model.fingerprint, guidance=1, default_steps=6, fits={6: fit})]
 
 
-def chosen(repertoire, **fields):
-    order = resolve(GenerateRequest(**fields), card_of("model", repertoire))
+def chosen(samplers, **fields):
+    order = resolve(GenerateRequest(**fields), card_of("model", samplers))
     return order.sampler, order.steps
 
 
 def test_the_flow_is_followed_only_once_calibration_has_shown_that_it_can_be(model):
-    assert chosen(Repertoire(model, CPU)) == ("dpmpp-sde", 25)
-    assert chosen(Repertoire(model, CPU, calibrated(model))) == ("fitted", 6)
-    assert chosen(Repertoire(model, CPU, calibrated(model)), steps=9) == ("unipc", 9)
-    named = replace(model, notes=model.notes.model_copy(update={"sampler": "ddpm"}))
-    assert chosen(Repertoire(named, CPU, calibrated(model))) == ("ddpm", 1000)
+    assert chosen(SamplerSet(model)) == ("dpmpp-sde", 25)
+    assert chosen(SamplerSet(model, calibrated(model))) == ("fitted", 6)
+    assert chosen(SamplerSet(model, calibrated(model)), steps=9) == ("unipc", 9)
+    named = replace(model, metadata=model.metadata.model_copy(update={"sampler": "ddpm"}))
+    assert chosen(SamplerSet(named, calibrated(model))) == ("ddpm", 1000)
 
 
 def test_a_models_own_sampler_gives_way_only_to_a_table_that_fits_the_request(pets):
-    model = checkpoint.load(str(pets))
-    named = replace(model, notes=model.notes.model_copy(update={"sampler": "dpmpp-sde", "guidance": 1}))
-    repertoire = Repertoire(named, CPU, calibrated(model))
+    model = checkpoints.load(str(pets))
+    named = replace(model, metadata=model.metadata.model_copy(update={"sampler": "dpmpp-sde", "guidance": 1}))
+    samplers = SamplerSet(named, calibrated(model))
     requests = [{}, {"steps": 6}, {"steps": 6, "guidance": 2}]
-    assert [chosen(repertoire, **fields)[0] for fields in requests] == ["dpmpp-sde", "fitted", "dpmpp-sde"]
+    assert [chosen(samplers, **fields)[0] for fields in requests] == ["dpmpp-sde", "fitted", "dpmpp-sde"]
 
 
 def test_an_unsafe_flow_is_used_only_when_spelled_out(model):
-    unsafe = Repertoire(model, CPU, calibrated(model), flow_is_safe=False)
+    unsafe = SamplerSet(model, calibrated(model), flow_is_safe=False)
     assert card_of("model", unsafe).samplers == ["ddpm", "dpmpp-sde", "langevin", "sde", "pc"]
     assert [chosen(unsafe), chosen(unsafe, steps=6)] == [("dpmpp-sde", 25), ("dpmpp-sde", 6)]
+    assert chosen(unsafe, eta=1) == ("ddim", 50)  # It then adds as much noise as ddpm.
     for sampler in ("fitted", "unipc", "dpmpp", "ddim"):
         assert chosen(unsafe, sampler=sampler, steps=6) == (sampler, 6)
-        with pytest.raises(UserError, match="draws noise"):
+        with pytest.raises(UserError, match="gives noisy pictures"):
             chosen(unsafe, sampler=sampler)
 
 
@@ -66,14 +70,15 @@ def test_an_unsafe_flow_is_used_only_when_spelled_out(model):
 def test_the_flow_check(model, kind, safe):
     perfect = Mixture((1.0,), (0.0,), (0.01,)).network(model.schedule)
 
-    def blind_to_scale(x, conditions):
-        epsilon = perfect(x, conditions)
+    def blind_to_scale(*arguments):
+        epsilon = perfect(*arguments)
         return epsilon / epsilon.square().mean(dim=(1, 2, 3), keepdim=True).sqrt().clamp_min(1)
 
-    network = {"perfect": perfect, "blind to scale": blind_to_scale, "untrained": drawing.plain(model.unet)}[kind]
-    assert not flow_is_safe(lambda x, _: x * torch.nan, model, CPU)
-    assert flow_is_safe(network, model, CPU) is safe
-    assert flow_is_safe(None, model, CPU) is safe  # From the cache.
+    network = {"perfect": perfect, "blind to scale": blind_to_scale, "untrained": plain(model.unet)}[kind]
+    pipeline = Pipeline.untuned(model)
+    assert not flow_is_safe(replace(pipeline, denoiser=lambda x, *_: x * torch.nan))
+    assert flow_is_safe(replace(pipeline, denoiser=network)) is safe
+    assert flow_is_safe(replace(pipeline, denoiser=None)) is safe  # From the cache.
 
 
 @pytest.mark.parametrize("sampler", ["dpmpp-sde", "sde", "pc", "langevin"])
@@ -81,10 +86,11 @@ def test_an_error_in_epsilon_at_high_noise_does_not_carry_the_picture_out_of_ran
     schedule = SCHEDULES["cosine"].model_copy(update={"clip_sample": True})
     model = replace(model, schedule=schedule)
 
-    def biased(x, conditions):
+    def biased(x, timesteps, _):
         """Takes the noise out around whatever brightness it is shown, and a little too much."""
-        level = schedule.level(conditions[0][0])
+        level = schedule.level(timesteps[0])
         return (x - x.mean(dim=(1, 2, 3), keepdim=True)) / float(level.s) + 0.05 * (level.sigma > 1)
 
-    table = Repertoire(model, CPU).table(sampler, general_samplers(schedule)[sampler].default)
-    assert drawing.finish(biased, drawing.start(model, table, range(4))).abs().max() <= 1
+    table = SamplerSet(model).table(sampler, SAMPLERS[sampler].step_range(schedule).default)
+    pipeline = replace(Pipeline.untuned(model), denoiser=biased)
+    assert next(pipeline.denoise(pipeline.recipe(table), range(4))).abs().max() <= 1

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from denoised.errors import UserError
-from denoised.model import devices
-from denoised.model.memory import free_memory
+from denoised.model.runtime import devices
+from denoised.model.runtime.memory import free_memory
 from tests import simulated_cuda
 from tests.deployment import eventually
 from tests.simulated_cuda import BREACH, CONTEXT, Machine, simulate

@@ -7,8 +7,9 @@ import torch
 
 from denoised.doctor import host
 from denoised.doctor.trial import try_model
-from denoised.model import checkpoint, fusion
-from denoised.model.network import Network
+from denoised.model import checkpoints
+from denoised.model.networks import fusion
+from denoised.model.runtime.runner import ModelRunner
 from denoised.settings import Settings
 from tests.deployment import free_port, run
 
@@ -64,8 +65,8 @@ def test_a_network_that_is_wrong_is_a_fault(tiny, monkeypatch, subject):
     if subject == "Network":
         monkeypatch.setattr(fusion.SubpixelUpsample, "forward", lambda _, x, __: x.repeat(1, 1, 2, 2))
     else:
-        evaluate = Network.__call__
-        monkeypatch.setattr(Network, "__call__", lambda self, x, c: evaluate(self, x, c) + 1e-4 * len(x))
+        evaluate = ModelRunner.__call__
+        monkeypatch.setattr(ModelRunner, "__call__", lambda self, x, *c: evaluate(self, x, *c) + 1e-4 * len(x))
     monkeypatch.setattr("denoised.doctor.trial.TIMING_SECONDS", 0.01)
-    findings = try_model(checkpoint.load(str(tiny)), torch.device("cpu"), Settings())
+    findings = try_model(checkpoints.load(str(tiny)), torch.device("cpu"), Settings())
     assert [finding.subject for finding in findings if finding.is_fault] == [subject]

@@ -10,7 +10,6 @@ from denoised.data.dataset import Dataset
 from denoised.evaluation.distances import frechet_distance, kernel_distance
 from denoised.evaluation.likelihood import flow_likelihood, variational_bound
 from denoised.evaluation.nearest import beside_nearest
-from denoised.model.quality import levels
 from tests.exact import SCHEDULES, Mixture
 
 
@@ -18,7 +17,7 @@ def sample(mixture):
     """8-bit pictures, and the bits that each value truly takes."""
     torch.manual_seed(0)
     distribution = mixture.distribution()
-    x0 = levels(distribution.sample((64, 1, 16, 16))) / 127.5 - 1
+    x0 = ((distribution.sample((64, 1, 16, 16)).clamp(-1, 1) + 1) * 127.5).round() / 127.5 - 1
     return x0.float(), float(-(distribution.cdf(x0 + 1 / 255) - distribution.cdf(x0 - 1 / 255)).log2().mean())
 
 

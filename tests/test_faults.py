@@ -106,7 +106,7 @@ def test_a_job_that_kills_workers_fails_alone(deployment, api, tiny, undisturbed
 
     eventually(has_ended, 120)
     assert [api.job(poison)[field] for field in ("status", "attempts")] == ["failed", 5]
-    assert "died three times" in api.job(poison)["error"]
+    assert "died 3 times" in api.job(poison)["error"]
     assert api.pictures(innocent) == undisturbed
     assert "a step has hung" in deployment.logs()
 
@@ -128,7 +128,7 @@ def test_running_out_of_memory_loses_no_job(deployment, api, tiny, undisturbed):
 
 
 def test_running_out_of_memory_outside_a_step_loses_no_job_either(deployment, api, tiny, undisturbed):
-    worker = deployment.start_worker(tiny, rig=["--delay", 0.01, "--fault", "courier"])
+    worker = deployment.start_worker(tiny, rig=["--delay", 0.01, "--fault", "elsewhere"])
     job = api.running(api.submit(**STEADY))
     assert api.get(job["urls"]["preview"]).is_success
     assert api.pictures(job) == undisturbed

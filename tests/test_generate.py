@@ -7,7 +7,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.client.collection import Manifest, folder_name, read_manifest
+from denoised.client.picture_set import Manifest, folder_name, read_manifest
 from denoised.pictures import png
 from tests.deployment import DENOISED, eventually, run
 from tests.pictures import file_of, quarters

@@ -4,12 +4,16 @@ import pytest
 import torch
 
 from denoised.errors import UserError
-from denoised.model import checkpoint, drawing, fusion, network, spectrum
-from denoised.model.loading import repertoire_of
-from denoised.model.network import Network
-from denoised.model.quality import compare, levels
-from denoised.model.repertoire import Repertoire, general_samplers
-from denoised.model.tiles import Tiles
+from denoised.model import checkpoints
+from denoised.model.loading import pipeline_around
+from denoised.model.networks import fusion
+from denoised.model.networks.denoiser import plain
+from denoised.model.runtime import runner
+from denoised.model.runtime.runner import ModelRunner
+from denoised.model.runtime.tiles import Tiles
+from denoised.model.sampling import spectrum
+from denoised.model.sampling.quality import compare
+from denoised.model.sampling.sampler_set import SamplerSet
 from denoised.settings import DEFAULT_MODEL
 from tests.pictures import pixels
 from tests.simulated_cuda import Machine, simulate
@@ -19,20 +23,20 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 @pytest.fixture(scope="module")
 def tuned(real):
-    return Network(real, CPU)
+    return ModelRunner(real, CPU)
 
 
 def draw(tuned, sampler, steps, seeds):
-    table = repertoire_of(tuned).table(sampler, steps)
-    return levels(drawing.finish(tuned, drawing.start(tuned.checkpoint, table, seeds), tuned.batch))
+    pipeline = pipeline_around(tuned)
+    return pipeline.draw(pipeline.recipe(pipeline.samplers.table(sampler, steps)), seeds).pixels
 
 
 def test_the_compiled_network_gives_a_row_the_same_bits_in_any_batch(tuned):
     assert tuned.form == "compiled"
-    x, conditions = torch.randn(11, 3, 32, 32), [(t * 90, 0) for t in range(11)]
-    together = tuned(x, conditions)
+    x, timesteps = torch.randn(11, 3, 32, 32), range(0, 990, 90)
+    together = tuned(x, timesteps, [0] * 11)
     for rows in (1, 2, 5):
-        assert torch.equal(tuned(x[-rows:], conditions[-rows:]), together[-rows:])
+        assert torch.equal(tuned(x[-rows:], timesteps[-rows:], [0] * rows), together[-rows:])
 
 
 def test_the_default_samplers_follow_the_exact_solution(tuned):
@@ -42,12 +46,12 @@ def test_the_default_samplers_follow_the_exact_solution(tuned):
 
 
 def test_every_sampler_gives_a_picture_and_never_noise(tuned):
-    defaults = {name: steps.default for name, steps in general_samplers(tuned.checkpoint.schedule).items()}
+    defaults = {name: steps.default for name, steps in SamplerSet(tuned.checkpoint).step_ranges.items()}
     cases = [*(defaults | {"ddpm": 10}).items(), ("ddpm", 1), ("ddim", 7), ("unipc", 1), ("dpmpp", 2)]
     for sampler, steps in cases:
-        [picture] = draw(tuned, sampler, steps, [3])
+        [picture] = draw(tuned, sampler, steps, [3]).astype(float)
         # Neighbouring pixels differ by about 1.1 deviations in noise, and by 0.3 or so in a photograph.
-        assert picture.diff(dim=2).abs().mean() < min(0.6 * picture.std(), 30), (sampler, steps)
+        assert abs(picture[:, 1:] - picture[:, :-1]).mean() < min(0.6 * picture.std(), 30), (sampler, steps)
 
 
 def test_the_real_model_over_http(tuned, deployment):
@@ -58,20 +62,20 @@ def test_the_real_model_over_http(tuned, deployment):
     assert client.get("/v1/models").json()["models"][0]["unsafe_samplers"] == {}
     client.submit(n=2, sampler="ddpm", steps=20)
     assert client.draw(seed=4, n=8)[3] == client.pictures(alone)[0]
-    assert (pixels(client.pictures(alone)[0]) == draw(tuned, "fitted", 6, [7])[0].permute(1, 2, 0).numpy()).all()
+    assert (pixels(client.pictures(alone)[0]) == draw(tuned, "fitted", 6, [7])[0]).all()
 
 
 def test_a_fast_path_that_disagrees_with_fp32_is_not_used(tiny, monkeypatch, caplog):
     monkeypatch.setattr(fusion.SubpixelUpsample, "forward", lambda _, x, __: x.repeat(1, 1, 2, 2))
-    fallen = Network(checkpoint.load(str(tiny)), CPU)
+    fallen = ModelRunner(checkpoints.load(str(tiny)), CPU)
     assert (fallen.form, fallen.precision) == ("plain", "fp32") and "off fp32" in caplog.text
     assert len(fallen.rejected) == 1 and "off fp32" in fallen.rejected[0] and fallen.distance < 1e-5
 
 
 def test_without_a_compiler_it_serves_uncompiled(tiny, monkeypatch, caplog):
-    monkeypatch.setattr(network, "COMPILE_FROM_FLOP", 0)
+    monkeypatch.setattr(runner, "COMPILE_FROM_FLOP", 0)
     monkeypatch.setenv("CXX", "no-such-compiler")
-    assert Network(checkpoint.load(str(tiny)), CPU).form == "fused" and "install g++" in caplog.text
+    assert ModelRunner(checkpoints.load(str(tiny)), CPU).form == "fused" and "install g++" in caplog.text
 
 
 def by_position(x):
@@ -89,10 +93,10 @@ def by_neighbours(x):
 def test_tiles_shrink_until_a_row_has_the_same_bits_anywhere(rounding, tile, tiny, monkeypatch):
     exact = fusion.Tuned.forward
     monkeypatch.setattr(fusion.Tuned, "forward", lambda tuned, x, condition: exact(tuned, rounding(x), condition))
-    served = Network(checkpoint.load(str(tiny)), CPU, "fp32")
+    served = ModelRunner(checkpoints.load(str(tiny)), CPU, "fp32")
     assert (served.form, served.batch) == ("fused", tile) and "tiles of 8" in served.rejected[0]
     x = torch.randn(9, 3, 8, 8)
-    assert torch.equal(served(x, [(5, 0)] * 9), torch.cat([served(row, [(5, 0)]) for row in x.split(1)]))
+    assert torch.equal(served(x, [5] * 9, [0] * 9), torch.cat([served(row, [5], [0]) for row in x.split(1)]))
 
 
 def test_the_cosine_transform_takes_one_row_at_a_time_if_it_rounds_by_position(monkeypatch):
@@ -103,7 +107,7 @@ def test_the_cosine_transform_takes_one_row_at_a_time_if_it_rounds_by_position(m
 
 
 def test_the_signature_tells_one_arithmetic_from_another(tiny):
-    exact, again, rounded = (Network(checkpoint.load(str(tiny)), CPU, name) for name in ("fp32", "fp32", "bf16"))
+    exact, again, rounded = (ModelRunner(checkpoints.load(str(tiny)), CPU, name) for name in ("fp32", "fp32", "bf16"))
     assert exact.signature == again.signature != rounded.signature
     assert exact.distance < 1e-5 and 1e-3 < rounded.distance < 0.05
     assert exact.rejected == []
@@ -111,23 +115,23 @@ def test_the_signature_tells_one_arithmetic_from_another(tiny):
 
 def test_the_tile_never_depends_on_free_memory(tiny):
     with simulate() as simulator:
-        roomy = Network(checkpoint.load(str(tiny)), GPU)
+        roomy = ModelRunner(checkpoints.load(str(tiny)), GPU)
     with simulate(Machine(memory=simulator.cards[0].peak)):
-        assert Network(checkpoint.load(str(tiny)), GPU).batch == roomy.batch == 32
+        assert ModelRunner(checkpoints.load(str(tiny)), GPU).batch == roomy.batch == 32
     # Half the tile would fit in this.
     with simulate(Machine(memory=simulator.cards[0].peak * 3 // 4)), pytest.raises(UserError, match="too little free"):
-        Network(checkpoint.load(str(tiny)), GPU)
+        ModelRunner(checkpoints.load(str(tiny)), GPU)
 
 
 @pytest.mark.parametrize(("card", "precision"), [("8.6", "bf16"), ("7.5", "fp16"), ("6.1", "fp32")])
 def test_graphs_on_each_generation_of_card_agree_with_the_cpu(card, precision, pets):
-    x, conditions = torch.randn(7, 1, 8, 12), [(100 * i, i % 4) for i in range(7)]
-    expected = drawing.plain(checkpoint.load(str(pets)).unet)(x, conditions)
+    x, conditions = torch.randn(7, 1, 8, 12), (range(0, 700, 100), [i % 4 for i in range(7)])
+    expected = plain(checkpoints.load(str(pets)).unet)(x, *conditions)
     with simulate(Machine(cards=(card,), kernels=("sm_60", "sm_75", "sm_80"))):
-        served = Network(checkpoint.load(str(pets)), GPU)
-        output = served(x.to(GPU), conditions).cpu()
+        served = ModelRunner(checkpoints.load(str(pets)), GPU)
+        output = served(x.to(GPU), *conditions).cpu()
     assert (served.form, served.precision) == ("fused", precision)
-    assert (output - expected).norm() / expected.norm() < network.TOLERANCE[precision]
+    assert (output - expected).norm() / expected.norm() < runner.TOLERANCE[precision]
 
 
 @pytest.mark.parametrize("lanes", [1, 2, 5])
@@ -143,8 +147,7 @@ def test_tiles_cover_any_number_of_rows_in_order(sizes, lanes):
 def test_on_a_gpu_graphs_agree_with_the_cpu_and_rows_with_themselves(pets):
     images = {}
     for device in (GPU, CPU):
-        served = Network(checkpoint.load(str(pets)), device)
-        rows = drawing.start(served.checkpoint, Repertoire(served.checkpoint, device).table("ddpm", 10), range(70))
-        images[device.type] = drawing.finish(served, rows, 70).cpu()
-        assert served.form == "fused" and torch.equal(drawing.finish(served, rows[-1:]).cpu(), images[device.type][-1:])
-    assert compare(*map(levels, images.values())).fidelity > 30
+        served = ModelRunner(checkpoints.load(str(pets)), device)
+        images[device.type] = draw(served, "ddpm", 10, range(70))
+        assert served.form == "fused" and (draw(served, "ddpm", 10, [69]) == images[device.type][-1:]).all()
+    assert compare(*images.values()).fidelity > 30

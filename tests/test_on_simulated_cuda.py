@@ -2,14 +2,15 @@
 
 import json
 import shutil
-from typing import get_args
 
 import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from PIL import Image
 
-from denoised.jobs.request import Sampler
+import denoised
+from denoised.model.sampling.samplers import FITTED, SAMPLERS
 from denoised.pictures import png
 from tests import simulated_cuda
 from tests.deployment import Deployment
@@ -68,7 +69,7 @@ def test_the_worker_uses_graphs_and_its_pictures_say_so(service):
     assert (made["device"], made["precision"]) == ("cuda", "bf16")
 
 
-@pytest.mark.parametrize("sampler", get_args(Sampler))
+@pytest.mark.parametrize("sampler", [*SAMPLERS, FITTED])
 def test_every_sampler_draws_a_seed_alike_alone_and_in_a_batch(service, sampler):
     card = next(card for card in service.client.get("/v1/models").json()["models"] if card["name"] == "pets")
     fields = {"model": "pets", "sampler": sampler, "steps": max(card["steps"][sampler]["min"], 3)}
@@ -112,6 +113,19 @@ def test_a_job_shows_previews_and_resumes_after_sigterm_to_the_same_bytes(servic
     assert halted["status"] == "queued" and 0 < halted["progress"]["done"] < halted["progress"]["total"]
     assert client.pictures(job) == undisturbed
     assert service.evaluations() - before == halted["progress"]["total"]  # No step was taken twice.
+
+
+def test_the_library_gives_the_workers_pixels(service, calibrated):
+    served = service.client.draw(model="pets", n=2, seed=1, steps=3)
+    with simulated_cuda.simulate():
+        model = denoised.load(calibrated)
+        assert "cuda:0" in repr(model)
+        *_, last = model.trajectory(n=2, seed=1, steps=3)
+        drawn = model.generate(n=2, seed=1, steps=3)
+        [own] = model.generate(noise=torch.ones(model.noise_shape, device="cuda"), steps=3)
+        [kept] = model.edit(drawn[0], Image.new("L", (12, 8), 255), strength=0)
+    assert [png.file_of(image) for image in drawn + last] == served * 2
+    assert own.size == (12, 8) and kept.tobytes() == drawn[0].tobytes()
 
 
 def test_the_doctor_tries_the_gpu_and_names_a_driver_that_is_too_old(calibrated):

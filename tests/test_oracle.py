@@ -1,15 +1,17 @@
 """Moving from diffusers changes no picture: diffusers is the oracle."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from diffusers import DDIMPipeline
 
-from denoised.model import checkpoint, drawing
-from denoised.model.fusion import Tuned
-from denoised.model.network import Network
-from denoised.model.quality import levels
-from denoised.model.samplers import general_table
+from denoised.model import checkpoints
+from denoised.model.networks.fusion import Tuned
+from denoised.model.pipeline import Pipeline
+from denoised.model.runtime.runner import ModelRunner
+from denoised.model.sampling.samplers import general_table
 from tests import models
 
 CPU = torch.device("cpu")
@@ -50,7 +52,7 @@ def distance(ours, theirs):
 @pytest.mark.parametrize("settings", ARCHITECTURES.values(), ids=ARCHITECTURES)
 @torch.no_grad()
 def test_every_form_of_the_unet_is_diffusers(tmp_path, settings):
-    oracle, unet = models.save(tmp_path, settings).unet, checkpoint.load(str(tmp_path)).unet
+    oracle, unet = models.save(tmp_path, settings).unet, checkpoints.load(str(tmp_path)).unet
     x, timesteps = torch.randn(3, *unet.config.image_shape), torch.tensor([0.0, 417, 999])
     labels = torch.arange(3) if unet.class_embedding else None
     expected, condition = oracle(x, timesteps, labels).sample, unet.condition(timesteps, labels)
@@ -61,16 +63,16 @@ def test_every_form_of_the_unet_is_diffusers(tmp_path, settings):
 @torch.no_grad()
 def test_the_256_pixel_architecture(tmp_path):
     oracle, x = models.save(tmp_path, models.DDPM_256).unet, torch.randn(1, 3, 256, 256)
-    network = Network(checkpoint.load(str(tmp_path)), CPU, "fp32", compiled=False)
+    network = ModelRunner(checkpoints.load(str(tmp_path)), CPU, "fp32", compiled=False)
     assert network.form == "fused"
-    assert distance(network(x, [(500, 0)]), oracle(x, 500).sample) < 1e-4
+    assert distance(network(x, [500], [0]), oracle(x, 500).sample) < 1e-4
 
 
 def assert_same_picture(folder, theirs, sampler, steps, eta=0.0):
-    model = checkpoint.load(str(folder))
-    network = Network(model, CPU, "fp32", compiled=False)
-    rows = drawing.start(model, general_table(model.schedule, sampler, steps, eta), [11])
-    ours = levels(drawing.finish(network, rows)).permute(0, 2, 3, 1).numpy()
+    model = checkpoints.load(str(folder))
+    network = ModelRunner(model, CPU, "fp32", compiled=False)
+    pipeline = replace(Pipeline.untuned(model), denoiser=network)
+    ours = pipeline.draw(pipeline.recipe(general_table(model.schedule, sampler, steps, eta)), [11]).pixels
     assert ours.std() > 5
     assert np.abs(ours - (theirs * 255).round()).max() <= 2
 

@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from denoised.model import calibration, checkpoint
+from denoised.model import checkpoints
+from denoised.model.sampling import fitted
 from denoised.pictures import png
 from tests.deployment import DENOISED, environment, eventually, run
 
@@ -69,7 +70,7 @@ def test_a_job_waits_for_a_worker_with_its_table_and_holds_up_no_other(deploymen
     fitted = [api.submit(sampler="fitted", n=64) for _ in range(2)]
     assert len(api.draw(n=2)) == 2 and api.job(fitted[1])["status"] == "queued"
     stop(newer)
-    assert all("needs the table" in api.ended(job)["error"] for job in fitted)
+    assert all("has the table" in api.ended(job)["error"] for job in fitted)
 
 
 def test_calibrating_a_read_only_model_replaces_the_calibration_in_it(folder, tmp_path, monkeypatch):
@@ -80,7 +81,7 @@ def test_calibrating_a_read_only_model_replaces_the_calibration_in_it(folder, tm
     monkeypatch.setenv("DENOISED_CACHE_DIR", str(tmp_path / "cache"))
     subprocess.run(command, env=environment(), check=True, capture_output=True)
     assert len(list((tmp_path / "cache/calibrations").iterdir())) == 1
-    assert [list(each.fits) for each in calibration.history(checkpoint.load(str(folder)))] == [[2, 3], [3]]
+    assert [list(each.fits) for each in fitted.history(checkpoints.load(str(folder)))] == [[2, 3], [3]]
 
 
 def test_a_job_never_mixes_precisions(deployment, api, tiny):
@@ -95,8 +96,10 @@ def test_a_job_never_mixes_precisions(deployment, api, tiny):
     assert api.pictures(begun) == api.draw(**begun["request"])  # It had no picture yet, so it started again.
     assert png.provenance(api.pictures(begun)[0])["precision"] == "bf16"
     assert "DENOISED_PRECISION=fp32" in api.post("/v1/generate", json={"precision": "fp32"}).json()["detail"]
+    waiting = api.job(part_drawn)
+    assert (waiting["waiting_for"], waiting["eta_seconds"]) == ("a worker with DENOISED_PRECISION=fp32", None)
     failed = api.ended(part_drawn)
-    assert "needs the precision fp32" in failed["error"]
+    assert failed["error"] == f"it waited too long for {waiting['waiting_for']}"
     assert {png.provenance(api.get(image["url"]).content)["precision"] for image in failed["images"]} == {"fp32"}
 
 

@@ -6,14 +6,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from denoised.model import calibration, checkpoint, drawing
-from denoised.model.network import Network
-from denoised.model.repertoire import Repertoire, general_samplers
-from denoised.model.row import Recipe, begin, freeze, thaw
-from denoised.model.samplers import general_table
-from denoised.model.spectrum import BandMix, spectrum_of
-from denoised.model.step import step
-from denoised.model.table import Column, resampled
+from denoised.model import checkpoints
+from denoised.model.runtime.runner import ModelRunner
+from denoised.model.sampling import fitted
+from denoised.model.sampling.row import Recipe, begin, restore, save_states
+from denoised.model.sampling.sampler_set import SamplerSet
+from denoised.model.sampling.samplers import SAMPLERS, general_table
+from denoised.model.sampling.spectrum import BandMix, spectrum_of
+from denoised.model.sampling.step import step
+from denoised.model.sampling.table import Column, resampled
 from tests.exact import SCHEDULES, Mixture
 
 CPU = torch.device("cpu")
@@ -22,8 +23,14 @@ CONVERGED = {"ddpm": 200, "ddim": 199, "dpmpp": 60, "dpmpp-sde": 60, "unipc": 40
 CONVERGED |= dict.fromkeys(["langevin", "sde", "pc"], 300)
 
 
+def finish(network, rows):
+    while not rows[0].done:
+        rows = step(network, rows)
+    return torch.stack([row.x for row in rows])
+
+
 def draw(network, table, **recipe):
-    return drawing.finish(network, begin(Recipe(table, **recipe), [0, 1], [0, 0], (1, 64, 64), CPU))
+    return finish(network, begin(Recipe(table, **recipe), [0, 1], (1, 64, 64), CPU))
 
 
 def assert_is(mixture, values, spread=0.12):
@@ -47,7 +54,7 @@ def test_each_sampler_recovers_a_gaussian_mixture(process, sampler):
 @pytest.mark.parametrize("process", SCHEDULES)
 def test_the_default_samplers_recover_it_at_their_default_steps(process, sampler):
     schedule, mixture = SCHEDULES[process], Mixture()
-    table = general_table(schedule, sampler, general_samplers(schedule)[sampler].default)
+    table = general_table(schedule, sampler, SAMPLERS[sampler].step_range(schedule).default)
     assert_is(mixture, draw(mixture.network(schedule), table))
 
 
@@ -84,7 +91,7 @@ def test_a_skipping_chain_uses_the_posterior_variance():
 def test_an_imperfect_cosine_model_does_not_give_noise(sampler, steps):
     schedule = SCHEDULES["cosine"]
     exact = Mixture().network(schedule)
-    values = draw(lambda x, c: exact(x, c) + 0.003 * torch.sin(1e3 * x), general_table(schedule, sampler, steps))
+    values = draw(lambda x, *c: exact(x, *c) + 0.003 * torch.sin(1e3 * x), general_table(schedule, sampler, steps))
     assert values.abs().max() < 1.2
 
 
@@ -93,8 +100,8 @@ def test_fresh_noise_washes_out_errors_that_the_flow_keeps():
     schedule, mixture = SCHEDULES["ddpm"], Mixture()
     exact, mistaken = mixture.network(schedule), Mixture(means=(-0.1, 0.9)).network(schedule)
 
-    def network(x, conditions):
-        return (mistaken if schedule.sigma(conditions[0][0]) > 1 else exact)(x, conditions)
+    def network(x, timesteps, conditions):
+        return (mistaken if schedule.sigma(timesteps[0]) > 1 else exact)(x, timesteps, conditions)
 
     def miss(sampler):
         table = general_table(schedule, sampler, 40)
@@ -115,49 +122,52 @@ def test_resampling_keeps_the_distribution_and_the_known_part(sampler):
 
 def test_guided_ddim_keeps_a_clipped_picture_clean(pets):
     """A network that aims past black, as guidance makes it, gets black along the very path of black."""
-    model = checkpoint.load(str(pets))
-    table = Repertoire(model, CPU).table("ddim", 50, guided=True)
+    model = checkpoints.load(str(pets))
+    table = SamplerSet(model).table("ddim", 50, guided=True)
     level = model.schedule.level(table.timesteps)
-    rows = begin(Recipe(table), [0], [0], model.shape, CPU)
+    rows = begin(Recipe(table), [0], model.shape, CPU)
     noise = (rows[0].x + level.a[0]) / level.s[0]
     for a, s in zip(level.a[:25], level.s, strict=False):
-        rows = step(lambda x, _, a=a, s=s: (a * x + 3) / s, rows)
+        rows = step(lambda x, *_, a=a, s=s: (a * x + 3) / s, rows)
     assert torch.allclose(rows[0].x, level.s[25] * noise - level.a[25], atol=1e-4)
 
 
 @pytest.fixture(scope="module")
 def menu(pets):
     """A network, and recipes of every kind for it."""
-    model = checkpoint.load(str(pets))
-    table, spectrum = Repertoire(model, CPU).table, spectrum_of(model.shape, CPU)
+    model = checkpoints.load(str(pets))
+    table, spectrum = SamplerSet(model).table, spectrum_of(model.shape, CPU)
     torch.manual_seed(0)
     mixes = [
         BandMix(spectrum, torch.rand(terms, spectrum.bands) / terms, torch.rand(1, 3, 3)) for terms in (1, 2, 3, 4)
     ]
     edit = {"source": torch.rand(model.shape), "repaint": torch.rand(model.shape) < 0.5}
-    recipes = [Recipe(table(sampler, 5)) for sampler in SOLVERS]
-    recipes += [Recipe(table("ddim", 4, 1.0), 3.0, 3), Recipe(table("unipc", 3, 0.0, 0.8, 2), 2.0, 3, **edit)]
-    recipes.append(Recipe(calibration.fitted_table(model, [800, 400, 100], mixes)))
-    return Network(model, CPU), recipes
+    recipes = [Recipe(table(sampler, 5), range(3)) for sampler in SOLVERS]
+    recipes += [
+        Recipe(table("ddim", 4, 1.0), range(3), 3.0, 3),
+        Recipe(table("unipc", 3, 0.0, 0.8, 2), range(3), 2.0, 3, **edit),
+    ]
+    recipes.append(Recipe(fitted.fitted_table(model, [800, 400, 100], mixes)))
+    return ModelRunner(model, CPU), recipes
 
 
 @given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 2**32 - 1), st.integers(0, 3)), min_size=1, max_size=11))
 def test_a_rows_bits_depend_on_neither_its_neighbours_nor_a_resume(menu, orders):
     network, recipes = menu
-    starts = [begin(recipes[kind], [seed], [seed % 3], (1, 8, 12), CPU)[0] for kind, seed, _ in orders]
+    starts = [begin(recipes[kind], [seed], (1, 8, 12), CPU)[0] for kind, seed, _ in orders]
     rows, turn = list(starts), 0
     while not all(row.done for row in rows):
         present = [i for i, row in enumerate(rows) if orders[i][2] <= turn and not row.done]
         for i, row in zip(present, step(network, [rows[i] for i in present]) if present else [], strict=True):
-            rows[i] = row if row.done else thaw(freeze([row], "same")[0], starts[i], "same")
+            rows[i] = row if row.done else restore(save_states([row], "same")[0], starts[i], "same")
         turn += 1
     for start, row in zip(starts[:3], rows, strict=False):
-        assert torch.equal(drawing.finish(network, [start])[0], row.x)
+        assert torch.equal(finish(network, [start])[0], row.x)
 
 
 def test_a_state_that_is_damaged_or_from_other_arithmetic_starts_again(menu):
     network, recipes = menu
-    [start] = begin(recipes[0], [1], [0], (1, 8, 12), CPU)
-    [state] = freeze(step(network, [start]), "one")
-    assert [thaw(given, start, "one").step for given in (state, b"not a state")] == [1, 0]
-    assert thaw(state, start, "another") is start
+    [start] = begin(recipes[0], [1], (1, 8, 12), CPU)
+    [state] = save_states(step(network, [start]), "one")
+    assert [restore(given, start, "one").step for given in (state, b"not a state")] == [1, 0]
+    assert restore(state, start, "another") is start

@@ -15,13 +15,16 @@ from diffusers import DDPMPipeline
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from denoised.data.dataset import Dataset
-from denoised.model import calibration, checkpoint, drawing
-from denoised.model.samplers import general_table
+from denoised.model import checkpoints
+from denoised.model.networks.denoiser import plain
+from denoised.model.pipeline import Pipeline
+from denoised.model.sampling import fitted
+from denoised.model.sampling.samplers import general_table
 from denoised.pictures import png
 from denoised.training import footprint
-from denoised.training.learner import Learner
 from denoised.training.muon import Muon
-from denoised.training.plan import Wishes, make_plan
+from denoised.training.plan import Flags, make_plan
+from denoised.training.trainer import Trainer
 from tests import models
 from tests.deployment import DENOISED, Deployment, environment, free_port, run
 from tests.simulated_cuda import simulate
@@ -54,25 +57,26 @@ def trained(data, tmp_path_factory):
     return folder
 
 
-def learner_for(base=None, classes=("dark", "light"), device=CPU, **wishes):
+def trainer_for(base=None, classes=("dark", "light"), device=CPU, **flags):
     pixels = png.quantise(SHADES[..., None], 8).repeat(base.shape[0] if base else 1, axis=3)
     dataset = Dataset(pixels, LABELS * bool(classes), classes, None, "")
-    plan = make_plan(Wishes(**{"batch": 8, "seed": 1, "precision": "fp32"} | wishes), dataset, device, base)
-    return Learner(plan, dataset, device, base)
+    plan = make_plan(Flags(**{"batch": 8, "seed": 1, "precision": "fp32"} | flags), dataset, device, base)
+    return Trainer(plan, dataset, device, base)
 
 
 @pytest.mark.parametrize(
     ("process", "prediction"), [("ddpm", "epsilon"), ("ncsn", None), ("vp-sde", None), ("ve-sde", None)]
 )
 def test_each_process_learns_its_classes(process, prediction, tmp_path):
-    learner = learner_for(process=process, prediction=prediction, width=8)
+    trainer = trainer_for(process=process, prediction=prediction, width=8)
     for _ in range(250):
-        learner.step()
-    checkpoint.save(learner.checkpoint, tmp_path)
-    model = checkpoint.load(str(tmp_path))
-    assert model.schedule == learner.plan.schedule
-    rows = drawing.start(model, general_table(model.schedule, model.notes.sampler, 25), range(16))
-    shades = drawing.finish(drawing.plain(model.unet), rows).mean(dim=(1, 2, 3))
+        trainer.step()
+    checkpoints.save(trainer.checkpoint, tmp_path)
+    model = checkpoints.load(str(tmp_path))
+    assert model.schedule == trainer.plan.schedule
+    pipeline = Pipeline.untuned(model)
+    recipe = pipeline.recipe(general_table(model.schedule, model.metadata.sampler, 25))
+    shades = next(pipeline.denoise(recipe, range(16))).mean(dim=(1, 2, 3))
     assert shades[::2].median() < -0.3 and shades[1::2].median() > 0.3
 
 
@@ -81,7 +85,7 @@ def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment
     result = run("calibrate", trained, "--steps", 4, "--images", 32)
     assert "unipc" in result.stdout, result.stderr
     run("calibrate", trained, "--steps", 2, "--images", 16).check_returncode()
-    _, fit = calibration.history(checkpoint.load(str(trained)))[0].fits.values()  # The first is kept.
+    _, fit = fitted.history(checkpoints.load(str(trained)))[0].fits.values()  # The first is kept.
     assert fit.quality.fidelity > fit.general.fidelity + 3
     deployment.start_worker(trained)
     client = deployment.start_api().client
@@ -122,7 +126,7 @@ def test_an_interrupted_run_resumes_to_the_same_result(trained, data, tmp_path):
     assert 23 <= saved_steps < len(state_of(tmp_path / "run")["losses"]) < 300
     assert "began with --seed 1, not --seed 2" in run("train", data, "--out", tmp_path / "run", "--seed", 2).stderr
     assert run("train", data, "--out", tmp_path / "run", "--steps", 300).returncode == 0
-    assert checkpoint.load(str(tmp_path / "run")).fingerprint == checkpoint.load(str(trained)).fingerprint
+    assert checkpoints.load(str(tmp_path / "run")).fingerprint == checkpoints.load(str(trained)).fingerprint
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(data, tmp_path):
@@ -137,7 +141,7 @@ def test_a_model_without_its_training_state_is_left_alone(trained, data, tmp_pat
     assert "is damaged" in run("train", data, "--out", folder).stderr
     (folder / "training/state.safetensors").unlink()
     assert "--init" in run("train", data, "--out", folder, "--steps", 1).stderr
-    assert checkpoint.load(str(folder)).fingerprint == checkpoint.load(str(trained)).fingerprint
+    assert checkpoints.load(str(folder)).fingerprint == checkpoints.load(str(trained)).fingerprint
 
 
 def test_going_on_keeps_edits_to_the_notes_and_needs_the_same_data(trained, data, tmp_path):
@@ -147,14 +151,14 @@ def test_going_on_keeps_edits_to_the_notes_and_needs_the_same_data(trained, data
     np.save(tmp_path / "other.npy", SHADES[:9])
     assert "not the data" in run("train", tmp_path / "other.npy", "--out", folder, "--steps", 301).stderr
     run("train", data, "--out", folder, "--steps", 301).check_returncode()
-    before, after = (checkpoint.load(str(place)) for place in (trained, folder))
+    before, after = (checkpoints.load(str(place)) for place in (trained, folder))
     assert not torch.equal(after.unet.conv_out.weight, before.unet.conv_out.weight)
     assert after.classes == ("night", "day") and not draft.exists()
 
 
 def test_a_timed_run_at_another_size_from_another_model(trained, data, tmp_path):
     run("train", data, "--out", tmp_path, "--init", trained, "--size", 12, "--minutes", 0.02).check_returncode()
-    model = checkpoint.load(str(tmp_path))
+    model = checkpoints.load(str(tmp_path))
     assert (model.shape, model.classes) == ((1, 12, 12), ("dark", "light"))
 
 
@@ -163,8 +167,8 @@ def test_pictures_are_flipped_only_on_request(flip, sides):
     pixels = np.zeros((64, 8, 8, 1), np.uint8)
     pixels[:, :, 4:] = 255
     dataset = Dataset(pixels, 0 * LABELS, (), None, "")
-    learner = Learner(make_plan(Wishes(flip=flip, seed=1, width=8), dataset, CPU, None), dataset, CPU, None)
-    assert set(learner._batch(1)[0][:, 0, 0, 0].tolist()) == sides
+    trainer = Trainer(make_plan(Flags(flip=flip, seed=1, width=8), dataset, CPU, None), dataset, CPU, None)
+    assert set(trainer._batch(1)[0][:, 0, 0, 0].tolist()) == sides
 
 
 def test_work_that_cannot_end_well_is_refused_at_once(trained, data, tmp_path):
@@ -184,7 +188,7 @@ def torchrun(processes, *arguments):
 
 
 def test_the_default_batch_fits_the_process_with_least_memory(data, tmp_path):
-    needs = footprint.measure(learner_for(width=8).plan.architecture, CPU, bf16=False, compiled=False)
+    needs = footprint.measure(trainer_for(width=8).plan.architecture, CPU, bf16=False, compiled=False)
     room_for_five = int(needs.least(5) * footprint.HEADROOM)
     (script := tmp_path / "cramped.py").write_text(
         "import os, types, psutil\n"
@@ -202,11 +206,11 @@ def test_the_default_batch_fits_the_process_with_least_memory(data, tmp_path):
 def test_the_measured_footprint_brackets_the_memory_of_real_steps(precision, batch):
     gpu = torch.device("cuda", 0)
     with simulate():
-        learner = learner_for(device=gpu, width=16, batch=batch, precision=precision)
-        learner.step()
-        learner.step()
+        trainer = trainer_for(device=gpu, width=16, batch=batch, precision=precision)
+        trainer.step()
+        trainer.step()
         peak = torch.cuda.max_memory_allocated()
-        least = footprint.measure(learner.plan.architecture, gpu, precision == "bf16", compiled=False).least(batch)
+        least = footprint.measure(trainer.plan.architecture, gpu, precision == "bf16", compiled=False).least(batch)
     assert least < peak < least * footprint.HEADROOM
 
 
@@ -234,9 +238,9 @@ def test_a_cpu_computes_in_bf16_only_if_it_has_the_instructions(has_bf16, monkey
             return operator(*args, **kwargs or {})
 
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True, "avx512_bf16": has_bf16})
-    learner = learner_for(width=8, precision="bf16")
+    trainer = trainer_for(width=8, precision="bf16")
     with Watch():
-        learner.step()
+        trainer.step()
     assert (torch.bfloat16 in seen) == has_bf16
 
 
@@ -251,18 +255,18 @@ def test_two_processes_train_as_one_and_diffusers_loads_the_result(data, tmp_pat
     assert one.abs().max() > 1e-4 and torch.allclose(one, two, atol=1e-5)
 
     theirs = DDPMPipeline.from_pretrained(tmp_path / "two")
-    ours, x = checkpoint.load(str(tmp_path / "two")), torch.randn(1, 1, 8, 8)
+    ours, x = checkpoints.load(str(tmp_path / "two")), torch.randn(1, 1, 8, 8)
     assert theirs.scheduler.config.prediction_type == "v_prediction"
     assert theirs.scheduler.config.beta_schedule == "squaredcos_cap_v2"
-    assert torch.allclose(theirs.unet(x, 500).sample, drawing.plain(ours.unet)(x, [(500, 0)]), atol=1e-5)
+    assert torch.allclose(theirs.unet(x, 500).sample, plain(ours.unet)(x, [500], [0]), atol=1e-5)
 
 
 def test_fine_tuning_starts_from_any_model(tmp_path):
     models.save(tmp_path, {"out_channels": 6}, {"variance_type": "learned_range"})
-    base, x = checkpoint.load(str(tmp_path)), torch.randn(1, 3, 8, 8)
-    learner = learner_for(base, learning_rate=3e-3)
-    assert torch.allclose(drawing.plain(learner.average)(x, [(9, 1)]), drawing.plain(base.unet)(x, [(9, 0)]), atol=1e-5)
+    base, x = checkpoints.load(str(tmp_path)), torch.randn(1, 3, 8, 8)
+    trainer = trainer_for(base, learning_rate=3e-3)
+    assert torch.allclose(plain(trainer.average)(x, [9], [1]), plain(base.unet)(x, [9], [0]), atol=1e-5)
     for _ in range(100):
-        learner.step()
-    assert np.mean(learner.losses[-10:]) < np.mean(learner.losses[:10]) / 2
-    assert not torch.equal(learner.unet.conv_out.weight[3:], base.unet.conv_out.weight[3:])
+        trainer.step()
+    assert np.mean(trainer.losses[-10:]) < np.mean(trainer.losses[:10]) / 2
+    assert not torch.equal(trainer.unet.conv_out.weight[3:], base.unet.conv_out.weight[3:])

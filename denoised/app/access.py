@@ -6,7 +6,7 @@ import hmac
 from fastapi import Request
 from starlette.exceptions import HTTPException
 
-from denoised.jobs.desk import Caller
+from denoised.queue.api import Caller
 
 OPEN_OWNER = "local"
 

@@ -3,15 +3,16 @@
 from fastapi import Request
 from fastapi.responses import Response
 
-from denoised.jobs.job import Job, Record
+from denoised.jobs.job import Job, StoredJob
+from denoised.pictures import png
 
 
-def job_url(request: Request, record: Record) -> str:
-    return f"{request.app.root_path}/v1/jobs/{record.id}"
+def job_url(request: Request, job: StoredJob) -> str:
+    return f"{request.app.root_path}/v1/jobs/{job.id}"
 
 
-def document(request: Request, record: Record) -> Job:
-    url, token = job_url(request, record), f"?token={record.token}"
+def document(request: Request, job: StoredJob) -> Job:
+    url, token = job_url(request, job), f"?token={job.token}"
     links = {
         "job": "",
         "events": "/events",
@@ -19,31 +20,34 @@ def document(request: Request, record: Record) -> Job:
         "grid": "/grid.png",
         "zip": "/images.zip",
     }
-    fraction = record.done / record.total if record.total else record.status == "succeeded"
+    fraction = job.done / job.total if job.total else job.status == "succeeded"
     return Job.model_validate(
         {
-            "id": record.id,
-            "status": record.status,
-            "request": record.order,
-            "progress": {"done": record.done, "total": record.total, "fraction": round(fraction, 4)},
-            "queue_position": record.position,
-            "eta_seconds": record.eta and round(record.eta, 2),
-            "attempts": record.attempts,
+            "id": job.id,
+            "status": job.status,
+            "request": job.request,
+            "progress": {"done": job.done, "total": job.total, "fraction": round(fraction, 4)},
+            "queue_position": job.position,
+            "eta_seconds": job.eta and round(job.eta, 2),
+            "waiting_for": job.waiting_for,
+            "attempts": job.attempts,
             "images": [
-                {"index": i, "seed": record.seed_of(i), "url": f"{url}/images/{i}.png{token}"}
-                for i, ready in enumerate(record.ready)
+                {"index": i, "seed": job.seed_of(i), "url": f"{url}/images/{i}.png{token}"}
+                for i, ready in enumerate(job.ready)
                 if ready == "1"
             ],
+            "seeds": [job.seed_of(i) for i in range(len(job.ready))],
+            "grid_columns": png.columns_for(len(job.ready)),
             "urls": {name: url + path + token for name, path in links.items()},
-            "error": record.error or None,
-            "created_at": record.created,
-            "started_at": record.started,
-            "finished_at": record.ended,
-            "expires_at": record.expires,
+            "error": job.error or None,
+            "created_at": job.created,
+            "started_at": job.started,
+            "finished_at": job.ended,
+            "expires_at": job.expires,
         }
     )
 
 
-def job_response(request: Request, record: Record, status: int = 200) -> Response:
+def job_response(request: Request, job: StoredJob, status: int = 200) -> Response:
     headers = {"Cache-Control": "no-store"}
-    return Response(document(request, record).model_dump_json(), status, headers, "application/json")
+    return Response(document(request, job).model_dump_json(), status, headers, "application/json")

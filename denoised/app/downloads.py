@@ -13,11 +13,11 @@ from starlette.background import BackgroundTask
 from denoised.app.jobs import JobId
 from denoised.app.problems import Problem, documented
 from denoised.app.service import service_of
-from denoised.jobs.changes import ENDED, PREVIEWED
-from denoised.jobs.desk import Caller
-from denoised.jobs.job import Record
+from denoised.jobs.job import StoredJob
 from denoised.jobs.request import MAX_IMAGES
 from denoised.pictures import png
+from denoised.queue.api import Caller
+from denoised.queue.changes import ENDED, PREVIEWED
 
 router = APIRouter(tags=["Pictures"], responses=documented(404, 409))
 
@@ -32,7 +32,7 @@ def _answers(media_type: str) -> dict[str, Any]:
 async def read_image(request: Request, job_id: JobId, index: Annotated[int, Path(ge=0)]) -> Response:
     """One image, as soon as it is done."""
     service = service_of(request)
-    job, [picture] = await service.desk.download(job_id, service.keys.reader(request), min(index, MAX_IMAGES))
+    job, [picture] = await service.queue.download(job_id, service.keys.reader(request), min(index, MAX_IMAGES))
     if index >= len(job.ready):
         raise Problem(404, f"the job's images are numbered 0 to {len(job.ready) - 1}")
     if picture is None:
@@ -59,14 +59,14 @@ async def read_preview(request: Request, job_id: JobId) -> Response:
     service = service_of(request)
     caller = service.keys.reader(request)
     with service.changes.watch(job_id, PREVIEWED, ENDED) as watch:
-        job, current, pictures = await service.desk.preview(job_id, caller)
+        job, current, pictures = await service.queue.preview(job_id, caller)
         if not current:
             await watch.wait(PREVIEW_WAIT_SECONDS)
-            job, _, pictures = await service.desk.preview(job_id, caller)
+            job, _, pictures = await service.queue.preview(job_id, caller)
     if known := next(filter(None, pictures), None):
         grey = png.decode(known)
         grey[:] = np.iinfo(grey.dtype).max // 2
-    elif card := next((c for c in await service.cards() if c.fingerprint == job.order["fingerprint"]), None):
+    elif card := next((c for c in await service.cards() if c.fingerprint == job.request["fingerprint"]), None):
         grey = png.quantise(np.full((card.height, card.width, card.channels), 0.5), card.bit_depth)
     else:
         raise _not_drawn(job, "there is nothing to preview")
@@ -80,19 +80,19 @@ async def grid_response(request: Request, job_id: str, caller: Caller) -> Respon
     return _file(request, job, sheet, f"{job.seed_of(0)}.png" if len(job.ready) == 1 else f"{job.id}.png")
 
 
-async def _all_images(request: Request, job_id: str, caller: Caller) -> tuple[Record, dict[int, bytes]]:
-    job, pictures = await service_of(request).desk.download(job_id, caller)
+async def _all_images(request: Request, job_id: str, caller: Caller) -> tuple[StoredJob, dict[int, bytes]]:
+    job, pictures = await service_of(request).queue.download(job_id, caller)
     if not any(pictures):
         raise _not_drawn(job, "the images are not drawn")
     return job, {index: picture for index, picture in enumerate(pictures) if picture}
 
 
-def _grid(job: Record, pictures: dict[int, bytes]) -> bytes:
-    provenance = png.provenance(next(iter(pictures.values()))) | {"request": job.order}
+def _grid(job: StoredJob, pictures: dict[int, bytes]) -> bytes:
+    provenance = png.provenance(next(iter(pictures.values()))) | {"request": job.request}
     return png.encode(png.sheet([png.decode(picture) for picture in pictures.values()]), provenance)
 
 
-def _zip(job: Record, pictures: dict[int, bytes]) -> bytes:
+def _zip(job: StoredJob, pictures: dict[int, bytes]) -> bytes:
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w") as archive:
         for index, picture in pictures.items():
@@ -100,13 +100,13 @@ def _zip(job: Record, pictures: dict[int, bytes]) -> bytes:
     return file.getvalue()
 
 
-def _not_drawn(job: Record, what: str) -> Problem:
+def _not_drawn(job: StoredJob, what: str) -> Problem:
     return Problem(409, f"{what}: the job is {job.status}", retry_after=None if job.ended else 1)
 
 
-def _file(request: Request, job: Record, content: bytes, name: str, index: int | None = None) -> Response:
+def _file(request: Request, job: StoredJob, content: bytes, name: str, index: int | None = None) -> Response:
     """Once it is sent, image `index`, or else the whole job, counts as downloaded."""
     headers = {"Cache-Control": "private, max-age=3600", "Content-Disposition": f'inline; filename="{name}"'}
     media_type = "image/png" if name.endswith(".png") else "application/zip"
-    afterwards = BackgroundTask(service_of(request).desk.mark_delivered, job.id, index)
+    afterwards = BackgroundTask(service_of(request).queue.mark_delivered, job.id, index)
     return Response(content, 200, headers, media_type, afterwards)

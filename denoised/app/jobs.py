@@ -13,9 +13,9 @@ from denoised.app.documents import document, job_response
 from denoised.app.preferences import PREFER_PARAMETER, wait_seconds
 from denoised.app.problems import documented
 from denoised.app.service import service_of
-from denoised.jobs.changes import MOVED, PREVIEWED
-from denoised.jobs.desk import Caller, NoSuchJob
-from denoised.jobs.job import Job, Record
+from denoised.jobs.job import Job, StoredJob
+from denoised.queue.api import Caller, NoSuchJob
+from denoised.queue.changes import MOVED, PREVIEWED
 
 router = APIRouter(tags=["Jobs"], responses=documented(404))
 
@@ -32,7 +32,7 @@ class Page(BaseModel):
 async def read_job(request: Request, job_id: JobId) -> Response:
     service = service_of(request)
     caller, seconds = service.keys.reader(request), wait_seconds(request)
-    job = await service.desk.read(job_id, caller)
+    job = await service.queue.read(job_id, caller)
     return job_response(request, await service.wait(job, caller, seconds) if seconds else job)
 
 
@@ -44,7 +44,7 @@ async def list_jobs(
 ) -> Page:
     """The caller's own jobs, newest first."""
     service = service_of(request)
-    records = await service.desk.page(service.keys.owner(request), limit + 1, before)
+    records = await service.queue.page(service.keys.owner(request), limit + 1, before)
     following = None
     if len(records) > limit:
         following = f"{request.app.root_path}/v1/jobs?limit={limit}&before={records[limit - 1].created}"
@@ -55,14 +55,14 @@ async def list_jobs(
 async def cancel_job(request: Request, job_id: JobId) -> Response:
     """Stop the job and keep its finished images. A job that has ended stays as it is."""
     service = service_of(request)
-    return job_response(request, await service.desk.cancel(job_id, Caller(service.keys.owner(request))))
+    return job_response(request, await service.queue.cancel(job_id, Caller(service.keys.owner(request))))
 
 
 @router.delete("/v1/jobs/{id}", status_code=204)
 async def delete_job(request: Request, job_id: JobId) -> None:
     """Stop the job and remove it with its images."""
     service = service_of(request)
-    await service.desk.cancel(job_id, Caller(service.keys.owner(request)), remove=True)
+    await service.queue.cancel(job_id, Caller(service.keys.owner(request)), remove=True)
 
 
 @router.get(
@@ -74,14 +74,14 @@ async def follow_job(request: Request, job_id: JobId) -> Response:
     """Server-sent events that each carry the job, until it ends."""
     service = service_of(request)
     caller = service.keys.reader(request)
-    job = await service.desk.read(job_id, caller)
+    job = await service.queue.read(job_id, caller)
     if job.ended and request.headers.get("last-event-id") == LAST_EVENT_ID:
         return Response(status_code=204)  # The one answer after which EventSource stops reconnecting.
     headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
     return StreamingResponse(_events(request, job, caller), headers=headers, media_type="text/event-stream")
 
 
-async def _events(request: Request, first: Record, caller: Caller) -> AsyncIterator[str]:
+async def _events(request: Request, first: StoredJob, caller: Caller) -> AsyncIterator[str]:
     sent = None
     with suppress(NoSuchJob):
         async with aclosing(service_of(request).follow(first, caller, math.inf, MOVED, PREVIEWED)) as jobs:

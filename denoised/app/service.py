@@ -11,25 +11,24 @@ from fastapi import Request
 
 from denoised.app.access import Keys
 from denoised.jobs.card import Card
-from denoised.jobs.changes import ENDED, Changes
-from denoised.jobs.desk import Caller, Desk
-from denoised.jobs.job import Record
-from denoised.jobs.scripts import Unreachable
+from denoised.jobs.job import StoredJob
+from denoised.queue.api import ApiQueue, Caller
+from denoised.queue.changes import ENDED, Changes
+from denoised.queue.scripts import Unreachable
 from denoised.settings import Settings, parse_model
 
 log = logging.getLogger(__name__)
 
 CARDS_FRESH_SECONDS = 0.25
 REREAD_SECONDS = 3  # Queue position and time left change with no announcement.
-SWEEP_SECONDS = 1
 CLOSING_GRACE_SECONDS = 20
 
 
 class Service:
     def __init__(self, settings: Settings, only_models: Sequence[str] = ()) -> None:
         self._only_models = only_models  # Set where no other worker can ever join, to hide models served before.
-        self.settings, self.keys, self.desk = settings, Keys(settings.api_keys), Desk(settings)
-        self.changes = Changes(self.desk.redis)
+        self.settings, self.keys, self.queue = settings, Keys(settings.api_keys), ApiQueue(settings)
+        self.changes = Changes(self.queue.redis)
         first_model = parse_model(settings.models[0]).name if "models" in settings.model_fields_set else None
         self.default_model = settings.default_model or first_model
         self._cards: list[Card] = []
@@ -43,7 +42,7 @@ class Service:
         for chore in chores:
             chore.cancel()
         await asyncio.wait(chores, timeout=1)
-        await self.desk.redis.aclose()
+        await self.queue.redis.aclose()
 
     def begin_closing(self) -> None:
         """Let waiting clients go, to ask another process."""
@@ -52,13 +51,13 @@ class Service:
 
     async def cards(self) -> list[Card]:
         if time.monotonic() - self._cards_read_at > CARDS_FRESH_SECONDS or not self._cards:
-            cards, self._cards_read_at = await self.desk.cards(), time.monotonic()
+            cards, self._cards_read_at = await self.queue.cards(), time.monotonic()
             self._cards = [card for card in cards if card.name in self._only_models or not self._only_models]
         return self._cards
 
     async def follow(
-        self, job: Record, caller: Caller, seconds: float, *kinds: str, patient: bool = False
-    ) -> AsyncGenerator[Record, None]:
+        self, job: StoredJob, caller: Caller, seconds: float, *kinds: str, patient: bool = False
+    ) -> AsyncGenerator[StoredJob, None]:
         """Yield the job now and then, and after each change of these kinds, until it ends or time is up.
 
         An outage of Redis is waited out. A `patient` client is kept for a while even when closing.
@@ -67,14 +66,14 @@ class Service:
         with self.changes.watch(job.id, ENDED, *kinds) as watch:
             while True:
                 with suppress(Unreachable):
-                    job = job if job.ended else await self.desk.read(job.id, caller)
+                    job = job if job.ended else await self.queue.read(job.id, caller)
                 yield job
                 left = min(deadline, self._closing_since + grace) - time.monotonic()
                 if job.ended or left <= 0:
                     return
                 await watch.wait(min(left, REREAD_SECONDS))
 
-    async def wait(self, job: Record, caller: Caller, seconds: float, *, patient: bool = False) -> Record:
+    async def wait(self, job: StoredJob, caller: Caller, seconds: float, *, patient: bool = False) -> StoredJob:
         async for latest in self.follow(job, caller, seconds, patient=patient):
             job = latest
         return job
@@ -83,7 +82,7 @@ class Service:
         reachable = True
         while True:
             try:
-                await self.desk.sweep()
+                await self.queue.sweep()
                 reachable = True
             except Unreachable as error:
                 if reachable:
@@ -91,7 +90,7 @@ class Service:
                 reachable = False
             except Exception:
                 log.exception("the sweep failed")
-            await asyncio.sleep(SWEEP_SECONDS)
+            await asyncio.sleep(self.settings.heartbeat_seconds)
 
 
 def service_of(request: Request) -> Service:

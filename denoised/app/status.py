@@ -53,4 +53,4 @@ async def read_metrics(request: Request) -> Response:
     service = service_of(request)
     service.keys.owner(request)
     earlier = earlier_versions(await service.cards())
-    return Response(metrics.render(await service.desk.statistics(), earlier), media_type=CONTENT_TYPE_LATEST)
+    return Response(metrics.render(await service.queue.statistics(), earlier), media_type=CONTENT_TYPE_LATEST)

@@ -6,31 +6,29 @@ import json
 import logging
 import secrets
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
-from pydantic import ValidationError
 
 from denoised.app import uploads
 from denoised.app.documents import job_response, job_url
 from denoised.app.downloads import grid_response
 from denoised.app.preferences import PREFER_PARAMETER, wait_seconds, wants_picture
-from denoised.app.problems import Problem, documented, explain
+from denoised.app.problems import Problem, documented
 from denoised.app.service import service_of
 from denoised.app.uploads import Files
 from denoised.errors import UserError
 from denoised.jobs.card import Card
-from denoised.jobs.desk import Caller, NoSuchJob, Refused, Replay
-from denoised.jobs.job import Job, Record
+from denoised.jobs.job import Job, StoredJob
 from denoised.jobs.request import EditRequest, GenerateRequest
 from denoised.jobs.resolving import choose_card, resolve
-from denoised.jobs.scripts import Unreachable
+from denoised.jobs.validation import Asked, validate
+from denoised.queue.api import Caller, Idempotency, NoSuchJob, Refused
+from denoised.queue.scripts import Unreachable
 
 log = logging.getLogger(__name__)
 router = APIRouter(tags=["Submit"])
-
-Wish = TypeVar("Wish", bound=GenerateRequest)
 
 _REFUSALS = {
     "mismatch": (422, "this Idempotency-Key was used before with a different request"),
@@ -67,8 +65,8 @@ async def generate(request: Request) -> Response:
         fields = json.loads(body) if body.strip() else {}
     except (ValueError, RecursionError) as error:
         raise Problem(400, f'the body must be JSON, such as {{"n": 4}}: {error}') from error
-    wish = _validate(request, GenerateRequest, fields)
-    return await _accept(request, owner, wish, None)
+    asked = _validate(request, GenerateRequest, fields)
+    return await _accept(request, owner, asked, None)
 
 
 @router.post("/v1/edit", **_operation("multipart/form-data", uploads.form_schema(), True))
@@ -79,33 +77,30 @@ async def edit(request: Request) -> Response:
         return await _accept(request, owner, _validate(request, EditRequest, fields), files)
 
 
-def _validate(request: Request, kind: type[Wish], fields: object) -> Wish:
+def _validate(request: Request, kind: type[Asked], fields: object) -> Asked:
     if request.query_params:
         raise UserError(f"{next(iter(request.query_params))!r:.80} belongs in the body, not in the URL")
     if not isinstance(fields, dict):
         raise UserError('the body must be a JSON object, such as {"n": 4}')
-    try:
-        return kind.model_validate(fields)
-    except ValidationError as error:
-        raise UserError(explain(error.errors())) from error
+    return validate(kind, fields)
 
 
-async def _card(request: Request, wish: GenerateRequest) -> Card:
+async def _card(request: Request, asked: GenerateRequest) -> Card:
     service = service_of(request)
     cards = await service.cards()
-    is_default = service.default_model and wish.model in (None, service.default_model)
+    is_default = service.default_model and asked.model in (None, service.default_model)
     if not cards or (is_default and all(card.name != service.default_model for card in cards)):
         raise Problem(503, "no worker has loaded the model yet", retry_after=2)
-    return choose_card(cards, wish, service.default_model)
+    return choose_card(cards, asked, service.default_model)
 
 
-async def _accept(request: Request, owner: str, wish: GenerateRequest, files: Files | None) -> Response:
+async def _accept(request: Request, owner: str, asked: GenerateRequest, files: Files | None) -> Response:
     service, caller = service_of(request), Caller(owner)
     as_picture, seconds = wants_picture(request), wait_seconds(request)
-    replay = await _replay(request, wish, files)
+    replay = await _replay(request, asked, files)
     # A repeat gets its job even if its model has been replaced since.
-    earlier = await service.desk.replayed(owner, replay) if replay else None
-    job = earlier or await _submit(request, owner, wish, files, replay)
+    earlier = await service.queue.replayed(owner, replay) if replay else None
+    job = earlier or await _submit(request, owner, asked, files, replay)
 
     waits = as_picture or seconds is not None
     if waits:
@@ -120,31 +115,38 @@ async def _accept(request: Request, owner: str, wish: GenerateRequest, files: Fi
 
 
 async def _submit(
-    request: Request, owner: str, wish: GenerateRequest, files: Files | None, replay: Replay | None
-) -> Record:
-    card, inputs = await _card(request, wish), dict[str, bytes]()
-    if files and isinstance(wish, EditRequest):
-        inputs, wish.repaint = await uploads.prepare(files, wish.repaint, card)
-    order = resolve(wish, card)
+    request: Request, owner: str, asked: GenerateRequest, files: Files | None, replay: Idempotency | None
+) -> StoredJob:
+    card, inputs = await _card(request, asked), dict[str, bytes]()
+    if files and isinstance(asked, EditRequest):
+        inputs, asked.repaint = await uploads.prepare(files, asked.repaint, card)
+    resolved = resolve(asked, card)
     try:
-        job = await service_of(request).desk.submit(secrets.token_hex(16), order, card, owner, inputs, replay)
+        job = await service_of(request).queue.submit(secrets.token_hex(16), resolved, card, owner, inputs, replay)
     except Refused as refusal:
         raise Problem(*_REFUSALS[refusal.reason], retry_after=refusal.seconds and min(refusal.seconds, 60)) from None
-    log.info("job %s accepted: %d of %s, %s in %d steps", job.id, order.n, order.model, order.sampler, order.steps)
+    log.info(
+        "job %s accepted: %d of %s, %s in %d steps",
+        job.id,
+        resolved.n,
+        resolved.model,
+        resolved.sampler,
+        resolved.steps,
+    )
     return job
 
 
-async def _replay(request: Request, wish: GenerateRequest, files: Files | None) -> Replay | None:
+async def _replay(request: Request, asked: GenerateRequest, files: Files | None) -> Idempotency | None:
     key = request.headers.get("idempotency-key", "").strip(' "')
     if not key:
         return None
-    asked = wish.model_dump_json(exclude_none=True) + (await asyncio.to_thread(files.digest) if files else "")
-    return Replay(hashlib.sha256(key.encode()).hexdigest(), hashlib.sha256(asked.encode()).hexdigest())
+    content = asked.model_dump_json(exclude_none=True) + (await asyncio.to_thread(files.digest) if files else "")
+    return Idempotency(hashlib.sha256(key.encode()).hexdigest(), hashlib.sha256(content.encode()).hexdigest())
 
 
 async def _wait(
-    request: Request, job: Record, caller: Caller, seconds: float, *, patient: bool, cancel_on_hang_up: bool
-) -> Record:
+    request: Request, job: StoredJob, caller: Caller, seconds: float, *, patient: bool, cancel_on_hang_up: bool
+) -> StoredJob:
     service = service_of(request)
     waiting = asyncio.create_task(service.wait(job, caller, seconds, patient=patient))
     hang_up = asyncio.ensure_future(request.receive())  # The body has been read, so nothing else can come.
@@ -157,12 +159,12 @@ async def _wait(
         hang_up.cancel()
     if cancel_on_hang_up:  # Nobody knows the job's id, so nobody could ever fetch it.
         with suppress(NoSuchJob, Unreachable):
-            await service.desk.cancel(job.id, caller)
+            await service.queue.cancel(job.id, caller)
             log.info("job %s cancelled: its client hung up", job.id)
     return job
 
 
-async def _picture(request: Request, job: Record, caller: Caller) -> Response:
+async def _picture(request: Request, job: StoredJob, caller: Caller) -> Response:
     url = job_url(request, job)
     if job.status == "succeeded":
         return await grid_response(request, job.id, caller)

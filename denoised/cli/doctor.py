@@ -22,16 +22,16 @@ def doctor(
     if sum(map(bool, (model, random_weights, no_model))) > 1:
         raise UserError("give only one of a model, --random-weights and --no-model")
     from denoised.doctor.run import examine
-    from denoised.model import checkpoint
-    from denoised.model.random_weights import random_checkpoint
+    from denoised.model import checkpoints
+    from denoised.model.checkpoints.random_weights import random_checkpoint
     from denoised.settings import parse_models, read_settings
 
     settings = read_settings(models=[model] if model else None)
-    models: dict[str, Callable[[], checkpoint.Checkpoint]] = {}
+    models: dict[str, Callable[[], checkpoints.Checkpoint]] = {}
     if random_weights:
         models = {"random weights": random_checkpoint}
     elif not no_model:
-        models = {spec.name: partial(checkpoint.load, spec.source) for spec in parse_models(settings.models)}
+        models = {spec.name: partial(checkpoints.load, spec.source) for spec in parse_models(settings.models)}
     faults = 0
     for finding in examine(settings, models):
         print(finding, flush=True)

@@ -41,13 +41,13 @@ def generate(
 ) -> None:
     """Fill a folder with pictures from a running service."""
     flags = dict(locals())
-    from denoised.client.bulk import Bulk
     from denoised.client.connection import Connection
+    from denoised.client.set_builder import SetBuilder
     from denoised.jobs.request import EditRequest
 
     fields = {name: flags[name] for name in EditRequest.model_fields if flags[name] is not None}
     uploads = {name: path.read_bytes() for name, path in (("image", image), ("mask", mask)) if path}
     for number in (signal.SIGINT, signal.SIGTERM):  # Either cancels the jobs on the way out.
         signal.signal(number, signal.default_int_handler)
-    drawn = Bulk(Connection(url, key), uploads).fill(out, n, fields, balanced)
+    drawn = SetBuilder(Connection(url, key), uploads).fill(out, n, fields, balanced)
     print(f"{out} holds the {n:,} pictures; {drawn:,} are new")

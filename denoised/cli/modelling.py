@@ -1,6 +1,5 @@
 """`denoised calibrate`, `train` and `evaluate`."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -31,35 +30,17 @@ def calibrate(
     ] = None,
 ) -> None:
     """Fit the few-step sampler for a model. It needs no data."""
-    from rich.progress import Progress
-
     from denoised.cli.reports import print_calibration
-    from denoised.files import prepare_to_write, write_whole
-    from denoised.model import calibration
-    from denoised.model.devices import explain_out_of_memory
-    from denoised.model.fitting import STEP_COUNTS, Fitter
-    from denoised.model.loading import repertoire_of
-    from denoised.model.network import load_network
+    from denoised.model.calibration import run
+    from denoised.model.calibration.fitting import STEP_COUNTS
+    from denoised.model.loading import load_pipeline
     from denoised.settings import parse_model, read_settings
 
     source = parse_model(model).source
-    network, step_counts = load_network(source, read_settings()), sorted(set(steps or STEP_COUNTS))
-    beside = Path(source).expanduser()
-    path = out or (
-        beside / calibration.FILE_NAME if os.access(beside, os.W_OK) else calibration.cached_path(network.checkpoint)
-    )
-    prepare_to_write(path.parent)
-    before = repertoire_of(network)
-    same_guidance = before.calibration and before.calibration.guidance == network.checkpoint.notes.guidance
-    _, height, width = network.checkpoint.shape
-    with Progress() as bar, explain_out_of_memory(f"{network.device} is out of memory; free some, or lower --images"):
-        fitter = Fitter(network, images or (128 if height * width <= 64 * 64 else 32), lambda n: bar.advance(task, n))
-        task = bar.add_task("calibrating", total=fitter.evaluations(step_counts))
-        result = fitter.calibrate(step_counts, before.calibration.fits if before.calibration and same_guidance else {})
-    if not before.flow_is_safe:
-        result.default_steps = None
-    write_whole(path, result.following(list(before.calibrations)).model_dump_json().encode())
-    print_calibration(result, path, network.checkpoint.notes.sampler, before.flow_is_safe)
+    pipeline = load_pipeline(source, read_settings())
+    path = out or run.default_path(source, pipeline.checkpoint)
+    result = run.calibrate(pipeline, sorted(set(steps or STEP_COUNTS)), images, path)
+    print_calibration(result, path, pipeline.checkpoint.metadata.sampler, pipeline.samplers.flow_is_safe)
 
 
 def train(
@@ -86,18 +67,18 @@ def train(
     precision: Annotated[Literal["fp32", "bf16"] | None, typer.Option(show_default=_CHOSEN)] = None,
 ) -> None:
     """Train a model on your pictures."""
-    flags = dict(locals())
+    given = dict(locals())
     from pydantic import ValidationError
 
     from denoised.settings import read_settings
     from denoised.training import run
-    from denoised.training.plan import Wishes
+    from denoised.training.plan import Flags
 
     try:
-        wishes = Wishes(**{name: flags[name] for name in Wishes.model_fields})
+        flags = Flags(**{name: given[name] for name in Flags.model_fields})
     except ValidationError as error:
         raise UserError(f"bad flag: {describe(error)}") from error
-    if not run.train(data, out, wishes, steps, minutes, read_settings()):
+    if not run.train(data, out, flags, steps, minutes, read_settings()):
         raise typer.Exit(130)
 
 
@@ -115,34 +96,22 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure bits per dimension and sample quality."""
-    from pydantic import ValidationError
-
     from denoised.cli.reports import print_evaluation
-    from denoised.evaluation.run import Sampling, evaluate
+    from denoised.evaluation.run import evaluate
     from denoised.jobs.request import GenerateRequest
     from denoised.jobs.resolving import resolve
-    from denoised.model.devices import explain_out_of_memory
-    from denoised.model.loading import repertoire_of
-    from denoised.model.network import load_network
+    from denoised.jobs.validation import validate
+    from denoised.model.cards import card_of
+    from denoised.model.loading import load_pipeline
+    from denoised.model.runtime.devices import explain_out_of_memory
     from denoised.settings import parse_model, read_settings
-    from denoised.worker.cards import card_of
 
-    try:
-        request = GenerateRequest.model_validate({"sampler": sampler, "steps": steps, "guidance": guidance})
-    except ValidationError as error:
-        raise UserError(f"bad flag: {describe(error)}") from error
+    asked = validate(GenerateRequest, {"sampler": sampler, "steps": steps, "guidance": guidance})
     spec = parse_model(model)
-    network = load_network(spec.source, read_settings())
-    repertoire = repertoire_of(network)
-    order = resolve(request, card_of(spec.name, repertoire))  # The very defaults that a caller would get.
-    sampling = Sampling(
-        samples,
-        order.sampler,
-        repertoire.table(order.sampler, order.steps, guided=order.guidance_scale != 1),
-        order.guidance_scale,
-    )
-    with explain_out_of_memory(f"{network.device} is out of memory; free some, or give --images 0 or fewer --samples"):
-        result = evaluate(network, data, images, sampling, sheet)
+    pipeline = load_pipeline(spec.source, read_settings())
+    request = resolve(asked, card_of(spec.name, pipeline.samplers))  # The very defaults that a caller would get.
+    with explain_out_of_memory(f"{pipeline.device} is out of memory; free some, or give --images 0 or fewer --samples"):
+        result = evaluate(pipeline, request, data, images, samples, sheet)
     if as_json:
         print(result.model_dump_json(indent=2))
     else:

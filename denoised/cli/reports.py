@@ -8,7 +8,7 @@ from rich.table import Table
 
 if TYPE_CHECKING:
     from denoised.evaluation.run import Evaluation
-    from denoised.model.calibration import Calibration
+    from denoised.model.sampling.fitted import Calibration
 
 
 def print_calibration(calibration: "Calibration", path: Path, own_sampler: str | None, flow_is_safe: bool) -> None:

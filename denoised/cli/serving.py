@@ -54,9 +54,9 @@ def worker(model: Models = None) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):  # While loading, there is nothing to hand back.
         signal.signal(number, lambda *_: sys.exit(0))
     from denoised.launch.stack import run_workers
-    from denoised.model.devices import visible
+    from denoised.model.runtime.devices import visible
     from denoised.settings import parse_models, read_settings
-    from denoised.worker.process import Worker, load
+    from denoised.worker.main import Worker, load
 
     settings = read_settings(models=model)
     specs, devices = parse_models(settings.models), visible(settings.device)
@@ -67,12 +67,12 @@ def worker(model: Models = None) -> None:
 
 def health() -> None:
     """Succeed if a worker on this host is serving; for container health checks."""
-    from denoised.jobs.scripts import Unreachable
-    from denoised.jobs.shift import Shift
+    from denoised.queue.scripts import Unreachable
+    from denoised.queue.worker import WorkerQueue
     from denoised.settings import read_settings
 
     try:
-        serving = Shift(read_settings()).host_has_worker()
+        serving = WorkerQueue(read_settings()).host_has_worker()
     except Unreachable as error:
         sys.exit(f"denoised: cannot reach Redis: {error}")
     if not serving:

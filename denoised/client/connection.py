@@ -13,6 +13,7 @@ from denoised.errors import UserError
 log = logging.getLogger(__name__)
 
 PATIENCE_SECONDS = 600  # For a server that does not answer. One that says Retry-After is waited for.
+QUIET_SECONDS = 30
 
 
 class Stopped(Exception):
@@ -56,10 +57,14 @@ class Connection:
                 advice = " (give --key, or set DENOISED_API_KEY)" if response.status_code == 401 else ""
                 raise UserError(_detail(response) + advice)
 
-    def _pause(self, seconds: float, reason: str) -> None:
-        if time.monotonic() - self._complained_at > 30:
+    def complain(self, message: str) -> None:
+        """Log it, unless something was logged of late."""
+        if time.monotonic() - self._complained_at > QUIET_SECONDS:
             self._complained_at = time.monotonic()
-            log.warning("waiting for the server: %s", reason)
+            log.warning("%s", message)
+
+    def _pause(self, seconds: float, reason: str) -> None:
+        self.complain(f"waiting for the server: {reason}")
         if self.stopping.wait(seconds):
             raise Stopped
 

@@ -18,7 +18,7 @@ from denoised.data import arrays, folders
 from denoised.data.source import Size, Source
 from denoised.errors import UserError
 from denoised.files import cache_dir
-from denoised.pictures.png import quantise
+from denoised.pictures.png import quantise, signed_planes
 
 MOST_CLASSES = 10_000
 _CHUNK = 256
@@ -37,7 +37,7 @@ class Dataset:
 
     def images(self, indices: np.ndarray | slice) -> np.ndarray:
         """(n, C, H, W) in −1 to 1."""
-        return self.pixels[indices].transpose(0, 3, 1, 2).astype(np.float32) / (np.iinfo(self.pixels.dtype).max / 2) - 1
+        return signed_planes(self.pixels[indices])
 
 
 @contextmanager

@@ -10,8 +10,8 @@ import torch
 
 from denoised.doctor.finding import Finding
 from denoised.errors import UserError
-from denoised.jobs.server_check import check_redis
-from denoised.model import compiler, devices, gpus
+from denoised.model.runtime import compiler, devices, gpus
+from denoised.queue.server_check import check_redis
 from denoised.settings import Settings
 
 NVIDIA_SMI_SECONDS = 20

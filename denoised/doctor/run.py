@@ -6,8 +6,8 @@ from denoised.doctor import host
 from denoised.doctor.finding import Finding
 from denoised.doctor.trial import try_model
 from denoised.errors import UserError
-from denoised.model import devices
-from denoised.model.checkpoint import Checkpoint
+from denoised.model.checkpoints import Checkpoint
+from denoised.model.runtime import devices
 from denoised.settings import Settings
 
 

@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 
 from denoised.doctor.finding import Finding
-from denoised.model import drawing
-from denoised.model.checkpoint import Checkpoint
-from denoised.model.devices import explain_out_of_memory
-from denoised.model.loading import repertoire_of
-from denoised.model.network import Network
-from denoised.model.repertoire import Repertoire
-from denoised.model.step import step
-from denoised.model.tiles import same_bits
+from denoised.model.cards import card_of
+from denoised.model.checkpoints import Checkpoint
+from denoised.model.loading import pipeline_around
+from denoised.model.pipeline import Pipeline
+from denoised.model.runtime.devices import explain_out_of_memory
+from denoised.model.runtime.runner import ModelRunner
+from denoised.model.runtime.tiles import same_bits
+from denoised.model.sampling.samplers import SAFE_SAMPLER
 from denoised.settings import Settings
-from denoised.worker.cards import card_of
 
 TIMING_SECONDS = 3
 COMPARED_STEPS = 2
@@ -25,29 +24,30 @@ COMPARED_STEPS = 2
 
 def try_model(checkpoint: Checkpoint, device: torch.device, settings: Settings) -> Iterator[Finding]:
     with explain_out_of_memory(f"{device} ran out of memory in a full batch; stop what else uses it"):
-        network = Network(checkpoint, device, settings.precision, settings.compile)
-        yield _form(network)
-        repertoire = repertoire_of(network)
-        yield _same_bytes(network, repertoire)
-        yield _speed(network, repertoire)
+        runner = ModelRunner(checkpoint, device, settings.precision, settings.compile)
+        yield _form(runner)
+        pipeline = pipeline_around(runner)
+        yield _same_bytes(pipeline)
+        yield _samplers(pipeline)
+        yield _speed(pipeline)
     yield _peak_memory(device)
 
 
-def _form(network: Network) -> Finding:
-    text = f"{network.form} {network.precision} on {network.device}, {network.distance:.2%} from fp32"
-    if not network.rejected:
+def _form(runner: ModelRunner) -> Finding:
+    text = f"{runner.form} {runner.precision} on {runner.device}, {runner.distance:.2%} from fp32"
+    if not runner.rejected:
         return Finding("Network", text)
     remedy = "report this; DENOISED_PRECISION=fp32 or DENOISED_COMPILE=false may avoid it"
-    return Finding("Network", f"{text}, and not using {'; '.join(network.rejected)}; {remedy}", is_fault=True)
+    return Finding("Network", f"{text}, and not using {'; '.join(runner.rejected)}; {remedy}", is_fault=True)
 
 
-def _same_bytes(network: Network, repertoire: Repertoire) -> Finding:
-    table = repertoire.table("dpmpp-sde", COMPARED_STEPS)
+def _same_bytes(pipeline: Pipeline) -> Finding:
+    recipe = pipeline.recipe(pipeline.samplers.table(SAFE_SAMPLER, COMPARED_STEPS), guidance=1)
 
     def draw(seeds: Sequence[int]) -> Tensor:
-        return drawing.finish(network, drawing.start(network.checkpoint, table, seeds), len(seeds))
+        return torch.cat(list(pipeline.denoise(recipe, seeds)))
 
-    seeds = range(network.batch + 1)  # The last row is alone in its tile.
+    seeds = range(pipeline.batch + 1)  # The last row is alone in its batch.
     expected = draw(seeds)
     if not expected.isfinite().all():
         return Finding("Same bytes", "the network gives NaN or infinity; set DENOISED_PRECISION=fp32", is_fault=True)
@@ -58,17 +58,25 @@ def _same_bytes(network: Network, repertoire: Repertoire) -> Finding:
     return Finding("Same bytes", f"a seed's picture depends on its batch; {remedy}", is_fault=True)
 
 
-def _speed(network: Network, repertoire: Repertoire) -> Finding:
+def _samplers(pipeline: Pipeline) -> Finding:
+    if unsafe := card_of("", pipeline.samplers).unsafe_samplers:
+        return Finding(
+            "Samplers", f"the model seems briefly trained; {', '.join(unsafe)} give noise and are not offered"
+        )
+    return Finding("Samplers", "all are offered")
+
+
+def _speed(pipeline: Pipeline) -> Finding:
     """From the time of whole batches' steps, since one picture of a large model can outlast the check."""
-    defaults = card_of("", repertoire).defaults
-    table = repertoire.table(defaults.sampler, defaults.steps)
-    fresh = drawing.start(network.checkpoint, table, range(network.batch))
+    sampler = pipeline.samplers.default_sampler
+    table = pipeline.samplers.table(sampler, pipeline.samplers.step_ranges[sampler].default)
+    fresh = pipeline.begin(pipeline.recipe(table), range(pipeline.batch))
     rows, steps, began = fresh, 0, time.perf_counter()
     while time.perf_counter() - began < TIMING_SECONDS:
-        rows, steps = step(network, fresh if rows[0].done else rows), steps + 1
+        rows, steps = pipeline.step_all(fresh if rows[0].done else rows), steps + 1
         rows[0].x.cpu()  # Waits for a GPU to finish.
     rate = len(rows) * steps / len(table) / (time.perf_counter() - began)
-    return Finding("Speed", f"{rate:.3g} images a second with {defaults.sampler} in {defaults.steps} steps")
+    return Finding("Speed", f"{rate:.3g} images a second with {sampler} in {len(table)} steps")
 
 
 def _peak_memory(device: torch.device) -> Finding:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.errors import UserError
-from denoised.model.devices import explain_out_of_memory, native_precision
+from denoised.model.runtime.devices import explain_out_of_memory, native_precision
 
 FEATURE_MODEL = "facebook/dinov2-small"
 JACKKNIFE_BLOCKS = 20

@@ -7,10 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from denoised.model import bound
-from denoised.model.forward import diffuse, per_image, read_out
-from denoised.model.schedule import Floats, Level, Schedule
-from denoised.model.step import Denoiser
+from denoised.model.diffusion import bound
+from denoised.model.diffusion.forward import diffuse, per_image, read_out
+from denoised.model.diffusion.schedule import Floats, NoiseLevel, Schedule
+from denoised.model.networks.denoiser import Denoiser
 
 BOUND_DRAWS = 32
 FLOW_STEPS = 48
@@ -20,7 +20,7 @@ Terms = dict[str, Tensor]  # Bits per dimension of each image.
 
 @torch.no_grad()
 def variational_bound(
-    network: Denoiser, schedule: Schedule, x0: Tensor, labels: Sequence[int], levels: int, seed: int
+    denoiser: Denoiser, schedule: Schedule, x0: Tensor, labels: Sequence[int], bins: int, seed: int
 ) -> Terms:
     """The sum over steps is estimated from timesteps drawn in proportion to their fall in log σ."""
     random = np.random.default_rng(seed)
@@ -28,7 +28,7 @@ def variational_bound(
     def denoise(timesteps: Floats) -> tuple[Tensor, Tensor]:
         level = schedule.level(timesteps)
         x = diffuse(level, x0, x0.new_tensor(random.standard_normal(x0.shape)))
-        output = network(x, list(zip(timesteps, labels, strict=True)))
+        output = denoiser(x, timesteps.tolist(), labels)
         estimate, _ = read_out(schedule, level, x, output)
         return estimate.clamp(-schedule.clip, schedule.clip), output[:, x.shape[1] :]
 
@@ -38,21 +38,21 @@ def variational_bound(
         drawn = np.searchsorted(np.cumsum(chances)[:-1], (stratum + random.random(len(x0))) / BOUND_DRAWS)
         term = bound.step_term(schedule, drawn + 1.0, x0, *denoise(drawn + 1.0))
         steps += term / per_image(chances[drawn] * BOUND_DRAWS, x0)
-    reconstruction = bound.reconstruction_term(schedule, x0, *denoise(np.zeros(len(x0))), levels)
+    reconstruction = bound.reconstruction_term(schedule, x0, *denoise(np.zeros(len(x0))), bins)
     terms = {"prior": bound.prior_term(schedule, x0), "steps": steps, "reconstruction": reconstruction}
     return {name: _bits(nats) for name, nats in terms.items()}
 
 
 def flow_likelihood(
-    network: Denoiser, schedule: Schedule, x0: Tensor, labels: Sequence[int], levels: int, seed: int
+    denoiser: Denoiser, schedule: Schedule, x0: Tensor, labels: Sequence[int], bins: int, seed: int
 ) -> Terms:
     """Carry dequantised data up the flow, integrating its divergence (Song et al. 2021, appendix D.2)."""
-    random, bin_width = np.random.default_rng(seed), 2 / (levels - 1)
+    random, bin_width = np.random.default_rng(seed), 2 / (bins - 1)
 
     def velocity(x: Tensor, log_sigma: float) -> Tensor:
         """dx / d log σ."""
-        level = Level(np.full(len(x), math.exp(log_sigma)))
-        output, s = network(x, list(zip(schedule.timestep(level.sigma), labels, strict=True))), float(level.s[0])
+        level = NoiseLevel(np.full(len(x), math.exp(log_sigma)))
+        output, s = denoiser(x, schedule.timestep(level.sigma).tolist(), labels), float(level.s[0])
         return s * read_out(schedule, level, x, output)[1] - s * s * x
 
     scale = float(schedule.level(0).a)

@@ -1,1 +1,1 @@
-"""What a job is, and every Redis operation on one. No torch, no HTTP."""
+"""What a request, a job and a card are, and how a request is checked and resolved. No network or Redis."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from denoised.jobs.request import Precision, Sampler
+from denoised.jobs.request import Precision
 
 
 class StepRange(BaseModel):
@@ -28,10 +28,12 @@ class FittedTable(BaseModel):
 
 
 class Defaults(BaseModel):
-    sampler: Sampler
+    sampler: str
     steps: int
-    general_sampler: Sampler
+    general_sampler: str
     guidance: float | None  # None for a model that cannot be guided.
+    strength: float = 0.5
+    masked_strength: float = 1.0
 
 
 class Card(BaseModel):
@@ -44,10 +46,10 @@ class Card(BaseModel):
     bit_depth: int
     value_range: tuple[float, float] | None
     classes: list[str]
-    samplers: list[Sampler]
-    steps: dict[Sampler, StepRange]
-    unsafe_samplers: dict[Sampler, StepRange] = Field(
-        {}, description="They draw noise from this model, so a request must give both `sampler` and `steps`."
+    samplers: list[str]
+    steps: dict[str, StepRange]
+    unsafe_samplers: dict[str, StepRange] = Field(
+        {}, description="They give noisy pictures with this model, so a request must give both `sampler` and `steps`."
     )
     fitted: Fitted | None
     tables: list[FittedTable] = Field([], description="The fitted sampler's, the latest first.")

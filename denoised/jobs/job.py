@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, Json
 
-from denoised.jobs.request import Order, seed_of
+from denoised.jobs.request import ResolvedRequest, seed_of
 
 Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
 STATUS_OF_RQ: dict[str, Status] = {
@@ -17,12 +17,12 @@ STATUS_OF_RQ: dict[str, Status] = {
 }
 
 
-class Record(BaseModel):
+class StoredJob(BaseModel):
     """What Redis reports of a job."""
 
     id: str
     rq_status: str = Field(alias="status")
-    order: Json[dict[str, Any]]
+    request: Json[dict[str, Any]]
     token: str
     ready: str  # "1" or "0" for each image.
     done: int
@@ -31,6 +31,7 @@ class Record(BaseModel):
     error: str = ""
     position: int | None = None
     eta: float | None = None
+    waiting_for: str | None = None
     created: float
     started: float | None = None
     ended: float | None = None
@@ -41,7 +42,7 @@ class Record(BaseModel):
         return STATUS_OF_RQ[self.rq_status]
 
     def seed_of(self, index: int) -> int:
-        return seed_of(self.order["seed"], index)
+        return seed_of(self.request["seed"], index)
 
 
 class Progress(BaseModel):
@@ -71,12 +72,15 @@ class Links(BaseModel):
 class Job(BaseModel):
     id: str
     status: Status
-    request: Order
+    request: ResolvedRequest
     progress: Progress
     queue_position: int | None = Field(description="1 is next. Short jobs may go sooner.")
     eta_seconds: float | None
+    waiting_for: str | None = Field(description="The worker that a queued job needs, while there is none.")
     attempts: int
     images: list[Image] = Field(description="The finished ones.")
+    seeds: list[int] = Field(description="Of every image, finished or not.")
+    grid_columns: int = Field(description="Of the preview, and of the grid of a job that succeeded.")
     urls: Links
     error: str | None
     created_at: datetime

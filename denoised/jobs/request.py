@@ -1,7 +1,7 @@
 """What a caller may ask for, and the same with every default resolved."""
 
-from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -9,13 +9,23 @@ MAX_IMAGES = 256
 MAX_STEPS = 10_000
 SEEDS = 2**32
 
-Sampler = Literal["ddpm", "ddim", "dpmpp", "dpmpp-sde", "unipc", "fitted", "langevin", "sde", "pc"]
+Class = TypeVar("Class")
 Precision = Literal["fp32", "bf16", "fp16"]
 Repaint = Literal["white", "black", "transparent", "opaque"]
 
 
 def seed_of(first: int, index: int) -> int:
     return (first + index) % SEEDS
+
+
+def class_of(seed: int, classes: Sequence[Class]) -> Class:
+    """For a request with no label: consecutive seeds take the classes in turn."""
+    return classes[seed % len(classes)]
+
+
+def evaluations_per_step(guidance: float) -> int:
+    """Guidance evaluates the network with the condition and without it."""
+    return 1 if guidance == 1 else 2
 
 
 def _not_boolean(value: Any) -> Any:
@@ -49,7 +59,7 @@ class GenerateRequest(BaseModel):
     precision: Precision | None = Field(None, description="Only a worker of this precision draws it.")
     n: Count | None = Field(None, description="How many images; 1 by default.")
     seed: Seed | None = Field(None, description="Image i uses (seed + i) mod 2³²; random by default.")
-    sampler: Sampler | None = None
+    sampler: Name | None = Field(None, description="One of the model's `samplers`.")
     steps: Steps | None = None
     eta: Share | None = Field(None, description="The noise of the ddim sampler.")
     label: Annotated[int | Name, NotBoolean] | None = Field(
@@ -70,7 +80,7 @@ class EditRequest(GenerateRequest):
 _IF_IT_APPLIES: Any = Field(None, exclude_if=lambda value: value is None)
 
 
-class Order(BaseModel):
+class ResolvedRequest(BaseModel):
     """A request with every default resolved. Posting it again gives the same pictures."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
@@ -79,7 +89,7 @@ class Order(BaseModel):
     fingerprint: str
     n: Count
     seed: Seed
-    sampler: Sampler
+    sampler: str
     steps: Steps
     table: str | None = _IF_IT_APPLIES
     precision: Precision | None = _IF_IT_APPLIES
@@ -97,8 +107,8 @@ class Order(BaseModel):
         return None if self.label is None else classes.index(self.label)
 
     @property
-    def levels(self) -> int:
-        """The noise levels visited: an edit starts part of the way up."""
+    def noise_levels(self) -> int:
+        """How many are visited: an edit starts part of the way up."""
         if self.strength is None:
             return self.steps
         return max(1, round(self.steps * self.strength)) if self.strength else 0
@@ -109,7 +119,13 @@ class Order(BaseModel):
 
     @property
     def evaluations_per_image(self) -> int:
-        return self.levels * (self.resample or 1) * (1 if self.guidance_scale == 1 else 2)
+        return self.noise_levels * (self.resample or 1) * evaluations_per_step(self.guidance_scale)
 
     def seed_of(self, index: int) -> int:
         return seed_of(self.seed, index)
+
+    def records(self, indices: Iterable[int], precision: str, device: str) -> Iterator[dict[str, Any]]:
+        """What each of these images' PNGs says of how it was made."""
+        request = self.model_dump(exclude={"precision"}) | {"n": 1}
+        for index in indices:
+            yield {"request": request | {"seed": self.seed_of(index)}, "precision": precision, "device": device}

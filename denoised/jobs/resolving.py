@@ -7,9 +7,10 @@ from typing import Any
 
 from denoised.errors import UserError
 from denoised.jobs.card import Card, FittedTable
-from denoised.jobs.request import SEEDS, EditRequest, GenerateRequest, Order, Sampler
+from denoised.jobs.request import SEEDS, EditRequest, GenerateRequest, ResolvedRequest
 
 INPAINTING_EVALUATIONS = 100  # Resampling brings short runs up to about this many.
+MOST_DEFAULT_RESAMPLES = 10
 
 
 class VersionGone(UserError):
@@ -39,22 +40,22 @@ def choose_card(cards: list[Card], request: GenerateRequest, default_model: str 
     )
 
 
-def resolve(request: GenerateRequest, card: Card) -> Order:
+def resolve(request: GenerateRequest, card: Card) -> ResolvedRequest:
     """For an inpainting request, `repaint` has been settled from the mask."""
     if request.precision and card.workers and request.precision not in card.precisions:
         raise VersionGone(
-            f"no worker draws {card.name} with precision={request.precision!r};"
+            f"no worker draws {card.name} with precision={request.precision!r}, only {_listed(card.precisions)};"
             f" start one with DENOISED_PRECISION={request.precision}"
         )
     guidance = _guidance(request, card)
     if table := _pinned_table(request, card):
         guidance = None if guidance is None else table.guidance
-    sampler, steps = ("fitted", table.steps) if table else _sampler(request, card, guidance)
+    sampler, steps = ("fitted", table.steps) if table else _sampler_and_steps(request, card, guidance)
     if sampler == "fitted" and not table:
         table = next((latest for latest in card.tables if latest.steps == steps), None)
     if request.eta and sampler != "ddim":
         raise UserError(f"eta={request.eta} applies to sampler 'ddim' only, not to {sampler!r}")
-    return Order(
+    return ResolvedRequest(
         model=card.name,
         fingerprint=card.fingerprint,
         n=request.n or 1,
@@ -66,7 +67,7 @@ def resolve(request: GenerateRequest, card: Card) -> Order:
         eta=(request.eta or None),
         **_label_fields(request, card),
         guidance=guidance,
-        **(_edit_fields(request, steps) if isinstance(request, EditRequest) else {}),
+        **(_edit_fields(request, card, steps) if isinstance(request, EditRequest) else {}),
     )
 
 
@@ -80,8 +81,7 @@ def _pinned_table(request: GenerateRequest, card: Card) -> FittedTable | None:
     return table if request.steps in (None, table.steps) and request.guidance in (None, table.guidance) else None
 
 
-def _sampler(request: GenerateRequest, card: Card, guidance: float | None) -> tuple[Sampler, int]:
-    """And its steps."""
+def _sampler_and_steps(request: GenerateRequest, card: Card, guidance: float | None) -> tuple[str, int]:
     misfit = _why_not_fitted(request, card, guidance)
     sampler = request.sampler
     if sampler is None and request.eta:
@@ -91,15 +91,15 @@ def _sampler(request: GenerateRequest, card: Card, guidance: float | None) -> tu
         use_fitted = prefers_fitted and not misfit and "fitted" in card.samplers
         sampler = "fitted" if use_fitted else card.defaults.general_sampler
     allowed = (card.steps | card.unsafe_samplers).get(sampler)
-    if allowed is None:
+    if allowed is None and sampler != "fitted":
         raise UserError(f"sampler={sampler!r} is not offered by {card.name}; choose from {_listed(card.samplers)}")
-    if sampler in card.unsafe_samplers and request.steps is None:
+    if allowed is None or (sampler == "fitted" and misfit):
+        raise UserError(f"sampler='fitted' {misfit}")
+    if sampler in card.unsafe_samplers and request.steps is None and request.eta != 1:
         raise UserError(
-            f"sampler={sampler!r} draws noise from {card.name}, as it does from most briefly trained models;"
+            f"sampler={sampler!r} gives noisy pictures with {card.name}, as with most briefly trained models;"
             f" choose from {_listed(card.samplers)}, or give steps to use it all the same"
         )
-    if sampler == "fitted" and misfit:
-        raise UserError(f"sampler='fitted' {misfit}")
     steps = request.steps or allowed.default
     if not allowed.min <= steps <= allowed.max:
         raise UserError(f"steps={steps} must be from {allowed.min} to {allowed.max} for sampler {sampler!r}")
@@ -108,7 +108,7 @@ def _sampler(request: GenerateRequest, card: Card, guidance: float | None) -> tu
 
 def _why_not_fitted(request: GenerateRequest, card: Card, guidance: float | None) -> str | None:
     if card.fitted is None:
-        return "needs `denoised calibrate`"
+        return f"is not offered by {card.name}, which needs `denoised calibrate` for it"
     if isinstance(request, EditRequest):
         return "does not make edits"
     if request.steps is not None and request.steps not in card.fitted.steps:
@@ -158,15 +158,15 @@ def _label(label: int | str, card: Card) -> str:
     return meanings.pop()
 
 
-def _edit_fields(request: EditRequest, steps: int) -> dict[str, Any]:
+def _edit_fields(request: EditRequest, card: Card, steps: int) -> dict[str, Any]:
     if request.repaint is None:
         if request.resample is not None:
             raise UserError(f"resample={request.resample} needs a mask")
-        return {"strength": 0.5 if request.strength is None else request.strength}
+        return {"strength": card.defaults.strength if request.strength is None else request.strength}
     return {
-        "strength": 1.0 if request.strength is None else request.strength,
+        "strength": card.defaults.masked_strength if request.strength is None else request.strength,
         "repaint": request.repaint,
-        "resample": request.resample or min(max(INPAINTING_EVALUATIONS // steps, 1), 10),
+        "resample": request.resample or min(max(INPAINTING_EVALUATIONS // steps, 1), MOST_DEFAULT_RESAMPLES),
     }
 
 

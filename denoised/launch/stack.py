@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 from denoised.errors import UserError
 from denoised.files import locked
-from denoised.jobs.private_redis import PrivateRedis
 from denoised.launch.listener import listen, url_of
 from denoised.launch.supervisor import Child, Supervisor, own_command
+from denoised.queue.private_redis import PrivateRedis
 from denoised.settings import Settings, parse_models
 
 

@@ -1,1 +1,1 @@
-"""The mathematics and the network. Knows nothing of jobs, Redis or HTTP."""
+"""A model from its files to its pictures. It knows nothing of Redis or HTTP."""

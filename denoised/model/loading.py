@@ -1,11 +1,28 @@
-"""Put together what is known of a loaded network."""
+"""From a model's name or folder to the pipeline that serves it."""
 
-from denoised.model import calibration
-from denoised.model.flow_check import flow_is_safe
-from denoised.model.network import Network
-from denoised.model.repertoire import Repertoire
+from dataclasses import replace
+
+from denoised.model import checkpoints
+from denoised.model.calibration.flow_check import flow_is_safe
+from denoised.model.pipeline import Pipeline
+from denoised.model.runtime import devices
+from denoised.model.runtime.runner import ModelRunner
+from denoised.model.sampling import fitted
+from denoised.model.sampling.sampler_set import SamplerSet
+from denoised.settings import Settings
 
 
-def repertoire_of(network: Network) -> Repertoire:
-    checkpoint, device = network.checkpoint, network.device
-    return Repertoire(checkpoint, device, calibration.history(checkpoint), flow_is_safe(network, checkpoint, device))
+def load_pipeline(source: str, settings: Settings) -> Pipeline:
+    """On the first device that the settings allow."""
+    return pipeline_around(load_runner(source, settings))
+
+
+def load_runner(source: str, settings: Settings) -> ModelRunner:
+    device = devices.visible(settings.device)[0]
+    return ModelRunner(checkpoints.load(source), device, settings.precision, settings.compile)
+
+
+def pipeline_around(runner: ModelRunner) -> Pipeline:
+    checkpoint = runner.checkpoint
+    pipeline = Pipeline(checkpoint, runner, SamplerSet(checkpoint), runner.batch, runner.precision, runner.signature)
+    return replace(pipeline, samplers=SamplerSet(checkpoint, fitted.history(checkpoint), flow_is_safe(pipeline)))

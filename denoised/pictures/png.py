@@ -14,14 +14,25 @@ TEXT_KEY = "denoised"
 TEXT_FORMAT = 1
 
 
-def encode(pixels: np.ndarray, provenance: dict[str, Any] | None = None) -> bytes:
-    text = PngImagePlugin.PngInfo()
-    if provenance:
-        text.add_text(TEXT_KEY, json.dumps({"format": TEXT_FORMAT, **provenance}))
-    file = io.BytesIO()
+def image_of(pixels: np.ndarray, provenance: dict[str, Any] | None = None) -> Image.Image:
+    """As Pillow would open their PNG."""
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    if provenance:
+        picture.info[TEXT_KEY] = json.dumps({"format": TEXT_FORMAT, **provenance})
+    return picture
+
+
+def encode(pixels: np.ndarray, provenance: dict[str, Any] | None = None) -> bytes:
+    return file_of(image_of(pixels, provenance))
+
+
+def file_of(picture: Image.Image) -> bytes:
+    """With the picture's record, profile and orientation."""
+    file, text = io.BytesIO(), PngImagePlugin.PngInfo()
+    if TEXT_KEY in picture.info:
+        text.add_text(TEXT_KEY, picture.info[TEXT_KEY])
     # On photographs, searching for repeats takes longer and saves nothing over run lengths.
-    picture.save(file, "PNG", pnginfo=text, compress_type=zlib.Z_RLE)
+    picture.save(file, "PNG", pnginfo=text, exif=picture.info.get("exif"), compress_type=zlib.Z_RLE)
     return file.getvalue()
 
 
@@ -33,9 +44,13 @@ def provenance(png: bytes) -> dict[str, Any]:
     return json.loads(Image.open(io.BytesIO(png), formats=["PNG"]).info[TEXT_KEY])
 
 
+def columns_for(pictures: int) -> int:
+    return math.ceil(math.sqrt(pictures))
+
+
 def sheet(pictures: Sequence[np.ndarray], columns: int | None = None) -> np.ndarray:
     """Rows of pictures with no gaps, as nearly square as their number allows; spare cells are white."""
-    columns = columns or math.ceil(math.sqrt(len(pictures)))
+    columns = columns or columns_for(len(pictures))
     white = np.full_like(pictures[0], np.iinfo(pictures[0].dtype).max)
     cells = [*pictures, *[white] * (-len(pictures) % columns)]
     return np.vstack([np.hstack(cells[first : first + columns]) for first in range(0, len(cells), columns)])
@@ -44,3 +59,8 @@ def sheet(pictures: Sequence[np.ndarray], columns: int | None = None) -> np.ndar
 def quantise(values: np.ndarray, bit_depth: int) -> np.ndarray:
     """Map 0 to 1 onto pixel values."""
     return (values.clip(0, 1) * (2**bit_depth - 1)).round().astype(f"uint{bit_depth}")
+
+
+def signed_planes(pixels: np.ndarray) -> np.ndarray:
+    """(N, H, W, C) pixels as (N, C, H, W) from −1 to 1, which is how networks see pictures."""
+    return pixels.transpose(0, 3, 1, 2).astype(np.float32) / (np.iinfo(pixels.dtype).max / 2) - 1

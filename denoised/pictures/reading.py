@@ -1,5 +1,6 @@
 """The one reader of people's pictures, for uploads and training alike."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from denoised.errors import UserError
-from denoised.pictures import profiles
-from denoised.pictures.png import TEXT_KEY
+from denoised.pictures import png, profiles
 
 FORMATS = ("PNG", "JPEG", "WEBP", "TIFF", "BMP", "GIF", "AVIF", "PPM")
 MAX_PIXELS = 80_000_000
@@ -61,6 +61,15 @@ def opened(source: Source, name: str, all_profiles: bool = True) -> Iterator[Ima
         raise UserError(f"{name} is truncated or damaged ({error})") from error
 
 
+def lossless_file(image: Image.Image) -> bytes:
+    """A picture in memory as a file that reads as it would: with its depth, transparency, profile and orientation."""
+    if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16"):
+        return png.file_of(image)
+    file = io.BytesIO()
+    image.save(file, "TIFF", exif=image.getexif())
+    return file.getvalue()
+
+
 def is_deep(image: Image.Image) -> bool:
     return image.mode.startswith(("I", "F"))
 
@@ -88,7 +97,7 @@ def read(
                 raise UserError(f"{name} holds NaN or infinity")
             visible = np.asarray(image) != image.info.get("transparency", np.nan)
             colour = fit(Image.fromarray(values)).clip(values.min(), values.max())
-            deep = TEXT_KEY not in image.info  # The service's own pictures span 16 bits, whatever its data did.
+            deep = png.TEXT_KEY not in image.info  # The service's own pictures span 16 bits, whatever its data did.
             return Picture(
                 colour if deep else colour / 65535,
                 fit(Image.fromarray(visible).convert("L")) / 255,

@@ -5,7 +5,7 @@ import logging
 import torch
 
 from denoised.errors import UserError
-from denoised.model.memory import free_memory
+from denoised.model.runtime.memory import free_memory
 from denoised.training import footprint, processes
 from denoised.training.plan import Plan
 
@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 def settle_batch(plan: Plan, device: torch.device, may_lower: bool) -> Plan:
     """With `may_lower` the plan's batch is only the most that is wanted. Otherwise it is kept or refused."""
-    batch, count = plan.wishes.batch, processes.count()
+    batch, count = plan.flags.batch, processes.count()
     if batch % count and not may_lower:
         raise UserError(f"--batch {batch} must be a multiple of the {count} processes")
     needs = footprint.measure(plan.architecture, device, plan.uses_bf16(device), plan.compiled)
@@ -31,4 +31,4 @@ def settle_batch(plan: Plan, device: torch.device, may_lower: bool) -> Plan:
                 f"{' in each process' if count > 1 else ''}, and {has / 1e9:.3g} GB is free;"
                 f" free some, or begin a run with a lower {'--batch, ' if share > 1 else ''}--size or --width"
             )
-    return plan.model_copy(update={"wishes": plan.wishes.model_copy(update={"batch": share * count})})
+    return plan.model_copy(update={"flags": plan.flags.model_copy(update={"batch": share * count})})

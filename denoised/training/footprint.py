@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from denoised.model.architecture import Architecture
-from denoised.model.unet import UNet
-from denoised.training.learner import Conditioned
+from denoised.model.networks.architecture import Architecture
+from denoised.model.networks.unet import UNet
+from denoised.training.trainer import Conditioned
 
 # For what is not counted: the backward pass's own tensors, the libraries' workspaces, and fragmentation.
 # A CPU run has been seen to take 1.47 times the count.

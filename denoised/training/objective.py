@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from denoised.model.bound import step_term
-from denoised.model.forward import diffuse, per_image, read_out
-from denoised.model.schedule import Floats, Schedule
+from denoised.model.diffusion.bound import step_term
+from denoised.model.diffusion.forward import diffuse, per_image, read_out
+from denoised.model.diffusion.schedule import Floats, Schedule
 
 
 def draw_timesteps(schedule: Schedule, count: int, random: np.random.Generator) -> Floats:

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from denoised.model.devices import native_precision
-from denoised.model.unet import UNet
+from denoised.model.networks.unet import UNet
+from denoised.model.runtime.devices import native_precision
 from denoised.training.muon import Muon
 
 MUON_RATE_FACTOR = 2

@@ -10,12 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from denoised.data.dataset import Dataset
 from denoised.errors import UserError
-from denoised.model.architecture import Architecture
-from denoised.model.checkpoint import Checkpoint, Notes
-from denoised.model.devices import native_precision
-from denoised.model.samplers import SAFE_SAMPLER
-from denoised.model.schedule import Process, Schedule
-from denoised.model.timesteps import HIGHEST_SIGMA
+from denoised.model.checkpoints import Checkpoint, Metadata
+from denoised.model.diffusion.schedule import Process, Schedule
+from denoised.model.networks.architecture import Architecture
+from denoised.model.runtime.devices import native_precision
+from denoised.model.sampling.samplers import SAFE_SAMPLER
+from denoised.model.sampling.timesteps import HIGHEST_SIGMA
 
 GUIDANCE = 3.0
 LADDER_LEVELS = 200
@@ -25,7 +25,7 @@ _BETAS = {"linear": "linear", "cosine": "squaredcos_cap_v2"}
 _PREDICTIONS = {"epsilon": "epsilon", "v": "v_prediction"}
 
 
-class Wishes(BaseModel):
+class Flags(BaseModel):
     """The command's flags; None leaves the choice open."""
 
     model_config = ConfigDict(extra="forbid")
@@ -45,7 +45,7 @@ class Wishes(BaseModel):
     init: str | None = None
 
 
-class SettledWishes(Wishes):
+class ResolvedFlags(Flags):
     """With every choice made. What is still None does not apply to this run."""
 
     batch: PositiveInt
@@ -54,17 +54,19 @@ class SettledWishes(Wishes):
 
 
 class Plan(BaseModel):
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
+
     format: Literal[1, 2] = 2  # They differ in which ICC profiles the data is read with.
-    wishes: SettledWishes
+    flags: ResolvedFlags = Field(alias="wishes")  # The aliases are the keys in plan.json.
     data_digest: str
     architecture: Architecture
     schedule: Schedule
-    notes: Notes
+    metadata: Metadata = Field(alias="notes")
     compiled: bool
 
-    def check_against(self, wishes: Wishes) -> None:
-        for name, wanted in wishes.model_dump(exclude_none=True).items():
-            planned = getattr(self.wishes, name)
+    def check_against(self, flags: Flags) -> None:
+        for name, wanted in flags.model_dump(exclude_none=True).items():
+            planned = getattr(self.flags, name)
             if wanted != planned and not (name == "init" and planned and Path(wanted) == Path(planned)):
                 raise UserError(
                     f"this run began with {_as_flag(name, planned)}, not {_as_flag(name, wanted)};"
@@ -73,7 +75,7 @@ class Plan(BaseModel):
 
     def uses_bf16(self, device: torch.device) -> bool:
         """Never where it would be emulated, which is far slower than fp32."""
-        return self.wishes.precision == "bf16" and native_precision(device) == "bf16"
+        return self.flags.precision == "bf16" and native_precision(device) == "bf16"
 
 
 def _as_flag(name: str, value: object) -> str:
@@ -84,7 +86,7 @@ def _as_flag(name: str, value: object) -> str:
 
 
 def make_plan(
-    wishes: Wishes, dataset: Dataset, device: torch.device, base: Checkpoint | None, can_compile: bool = False
+    flags: Flags, dataset: Dataset, device: torch.device, base: Checkpoint | None, can_compile: bool = False
 ) -> Plan:
     _, height, width, channels = dataset.pixels.shape
     on_gpu = device.type == "cuda"
@@ -98,7 +100,7 @@ def make_plan(
         "classes": bool(dataset.classes),
     }
     if base is None:
-        process, unet_width = wishes.process or "ddpm", wishes.width or (128 if on_gpu else 32)
+        process, unet_width = flags.process or "ddpm", flags.width or (128 if on_gpu else 32)
         choices |= {
             "process": process,
             "prediction": "v",
@@ -107,21 +109,21 @@ def make_plan(
         }
         choices["schedule"] = _USUAL_SCHEDULES.get(process)
     else:
-        if fixed := wishes.model_dump(include={"process", "schedule", "prediction", "width"}, exclude_none=True):
+        if fixed := flags.model_dump(include={"process", "schedule", "prediction", "width"}, exclude_none=True):
             raise UserError(f"--{next(iter(fixed))} cannot be given with --init, which keeps the model's own")
         choices["learning_rate"] = 1e-4
-    settled = SettledWishes(**choices | wishes.model_dump(exclude_none=True))
+    settled = ResolvedFlags(**choices | flags.model_dump(exclude_none=True))
 
     shape = {"sample_size": width if width == height else (height, width)}
     shape["num_class_embeds"] = len(dataset.classes) + 1 if dataset.classes else None
     layout = base.unet.config.model_dump() if base else _layout(settled, min(width, height), math.gcd(width, height))
     return Plan(
-        wishes=settled,
+        flags=settled,
         compiled=can_compile and min(layout["block_out_channels"]) >= 32,  # Smaller ones would not repay the minute.
         data_digest=dataset.digest,
         architecture=Architecture.model_validate(layout | shape),
         schedule=base.schedule if base else _schedule(settled, height * width * channels),
-        notes=Notes(
+        metadata=Metadata(
             classes=dataset.classes or None,
             guidance=GUIDANCE if dataset.classes else 1,
             sampler=SAFE_SAMPLER,
@@ -131,36 +133,36 @@ def make_plan(
     )
 
 
-def _layout(wishes: Wishes, side: int, common_divisor: int) -> dict[str, Any]:
+def _layout(flags: Flags, side: int, common_divisor: int) -> dict[str, Any]:
     """Halve the picture until it is about 8 pixels across; attention is in the middle alone."""
     levels = 1
     while side // 2**levels >= (7 if levels > 1 else 4) and common_divisor % 2**levels == 0:
         levels += 1
-    assert wishes.width
+    assert flags.width
     return {
-        "in_channels": wishes.channels,
-        "out_channels": wishes.channels,
-        "block_out_channels": [wishes.width * factor for factor in (1, 2, 2, 4, 4, 4, 4, 4)[:levels]],
+        "in_channels": flags.channels,
+        "out_channels": flags.channels,
+        "block_out_channels": [flags.width * factor for factor in (1, 2, 2, 4, 4, 4, 4, 4)[:levels]],
         "down_block_types": ["DownBlock2D"] * levels,
         "up_block_types": ["UpBlock2D"] * levels,
-        "layers_per_block": 1 if wishes.width < 64 else 2,
+        "layers_per_block": 1 if flags.width < 64 else 2,
         "attention_head_dim": None,
         "resnet_time_scale_shift": "scale_shift",
         "attn_norm_num_groups": 1,
-        "norm_num_groups": math.gcd(wishes.width // 4, 32),
+        "norm_num_groups": math.gcd(flags.width // 4, 32),
     }
 
 
-def _schedule(wishes: Wishes, dimensions: int) -> Schedule:
+def _schedule(flags: Flags, dimensions: int) -> Schedule:
     settings: dict[str, Any] = {
-        "process": wishes.process,
-        "prediction_type": _PREDICTIONS[wishes.prediction or "v"],
+        "process": flags.process,
+        "prediction_type": _PREDICTIONS[flags.prediction or "v"],
     }
-    if wishes.process in _USUAL_SCHEDULES:
-        assert wishes.schedule
-        return Schedule(**settings, beta_schedule=_BETAS[wishes.schedule])
-    if wishes.schedule:
-        raise UserError(f"--schedule does not apply to {wishes.process}, whose noise levels are geometric")
+    if flags.process in _USUAL_SCHEDULES:
+        assert flags.schedule
+        return Schedule(**settings, beta_schedule=_BETAS[flags.schedule])
+    if flags.schedule:
+        raise UserError(f"--schedule does not apply to {flags.process}, whose noise levels are geometric")
     # The top level spans the distance between any two pictures (Song & Ermon 2020, technique 1).
     settings["sigma_max"] = min(round(2 * math.sqrt(dimensions)), HIGHEST_SIGMA)
-    return Schedule(**settings, num_train_timesteps=LADDER_LEVELS if wishes.process == "ncsn" else 1000)
+    return Schedule(**settings, num_train_timesteps=LADDER_LEVELS if flags.process == "ncsn" else 1000)

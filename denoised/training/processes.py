@@ -9,7 +9,7 @@ from typing import TypeVar
 import torch
 from torch import distributed
 
-from denoised.model import devices
+from denoised.model.runtime import devices
 
 Value = TypeVar("Value")
 

@@ -16,13 +16,14 @@ from denoised.data import dataset as datasets
 from denoised.data.dataset import Dataset
 from denoised.errors import UserError, describe
 from denoised.files import discard_drafts, locked
-from denoised.model import checkpoint, compiler, devices
+from denoised.model import checkpoints
+from denoised.model.runtime import compiler, devices
 from denoised.settings import Settings
 from denoised.training import processes
 from denoised.training.batch import settle_batch
-from denoised.training.learner import Learner
-from denoised.training.plan import Plan, Wishes, make_plan
+from denoised.training.plan import Flags, Plan, make_plan
 from denoised.training.run_folder import RunFolder
+from denoised.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ DEFAULT_STEPS = 20_000
 SAVE_SECONDS = 120
 
 
-def train(data: Path, out: Path, wishes: Wishes, steps: int | None, minutes: float | None, settings: Settings) -> bool:
+def train(data: Path, out: Path, flags: Flags, steps: int | None, minutes: float | None, settings: Settings) -> bool:
     """Returns whether the run reached its end, which is whichever of `steps` and `minutes` comes first."""
     began, folder, device = time.monotonic(), RunFolder(out), processes.own_device(settings.device)
     no_room = f"{device} is out of memory; free some, or begin a run with a lower --batch, --size or --width"
@@ -39,37 +40,37 @@ def train(data: Path, out: Path, wishes: Wishes, steps: int | None, minutes: flo
             folder.read_plan()  # Refuse a foreign folder before putting even a lock in it.
             resources.enter_context(locked(out, "another `denoised train` is writing to it"))
             discard_drafts(out)
-        learner = _prepare(data, folder, wishes, device, settings.compile)
-        earlier = folder.restore(learner) if folder.has_state else 0.0
-        if len(set(processes.from_each(len(learner.losses)))) > 1:
+        trainer = _prepare(data, folder, flags, device, settings.compile)
+        earlier = folder.restore(trainer) if folder.has_state else 0.0
+        if len(set(processes.from_each(len(trainer.losses)))) > 1:
             raise UserError(f"the hosts' copies of {out} are at different steps; share one folder")
         last_step = steps or (math.inf if minutes else DEFAULT_STEPS)
         seconds = 60 * minutes if minutes else math.inf
-        if len(learner.losses) >= last_step or earlier >= seconds:
-            log.info("already at step %d; raise --steps or --minutes to go on", len(learner.losses))
-        elif learner.losses:
-            log.info("resuming at step %d", len(learner.losses))
-        finished = _loop(learner, folder, began - earlier, last_step, seconds)
+        if len(trainer.losses) >= last_step or earlier >= seconds:
+            log.info("already at step %d; raise --steps or --minutes to go on", len(trainer.losses))
+        elif trainer.losses:
+            log.info("resuming at step %d", len(trainer.losses))
+        finished = _loop(trainer, folder, began - earlier, last_step, seconds)
     if finished:
-        log.info("trained for %d steps; serve it with: denoised serve --model %s", len(learner.losses), out)
+        log.info("trained for %d steps; serve it with: denoised serve --model %s", len(trainer.losses), out)
     else:
-        log.info("saved at step %d; the same command resumes", len(learner.losses))
+        log.info("saved at step %d; the same command resumes", len(trainer.losses))
     return finished
 
 
-def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device, may_compile: bool) -> Learner:
+def _prepare(data: Path, folder: RunFolder, flags: Flags, device: torch.device, may_compile: bool) -> Trainer:
     plan = folder.read_plan() if folder.has_state else None  # A run that saved nothing binds no later one.
     if len(set(processes.from_each(plan is None))) > 1:
         raise UserError(f"to resume on several hosts, each needs {folder.path}; share it or copy it")
     if plan:
-        plan.check_against(wishes)
-        wishes = plan.wishes
+        plan.check_against(flags)
+        flags = plan.flags
     can_compile = may_compile and device.type == "cpu" and _has_compiler()
-    base = checkpoint.load(wishes.init) if wishes.init and not plan else None
+    base = checkpoints.load(flags.init) if flags.init and not plan else None
     shape = plan.architecture.image_shape if plan else base.shape if base else None
-    dataset = _read_data(data, wishes, shape, device, all_profiles=not plan or plan.format > 1)
+    dataset = _read_data(data, flags, shape, device, all_profiles=not plan or plan.format > 1)
     try:
-        plan = plan or make_plan(wishes, dataset, device, base, can_compile)
+        plan = plan or make_plan(flags, dataset, device, base, can_compile)
     except ValidationError as error:
         raise UserError(f"the model cannot take this size: {describe(error)}") from error
     plan = Plan.model_validate_json(processes.from_each(plan.model_dump_json())[0])  # Each has drawn its own seed.
@@ -77,28 +78,28 @@ def _prepare(data: Path, folder: RunFolder, wishes: Wishes, device: torch.device
         raise UserError(
             f"{data} is not the data that this run began with; choose another --out, with --init {folder.path}"
         )
-    plan = settle_batch(plan, device, may_lower=wishes.batch is None)
+    plan = settle_batch(plan, device, may_lower=flags.batch is None)
     if processes.leads():
         folder.write_plan(plan)
     if plan.compiled and not can_compile:
         log.warning("this run began compiled and goes on uncompiled, so its last bits will differ from an unbroken one")
-    if plan.wishes.precision == "bf16" and not plan.uses_bf16(device):
+    if plan.flags.precision == "bf16" and not plan.uses_bf16(device):
         log.warning("%s has no bf16 arithmetic, so this run goes on in fp32", device)
-    learner = Learner(plan, dataset, device, base, plan.compiled and can_compile)
-    _announce(learner)
-    return learner
+    trainer = Trainer(plan, dataset, device, base, plan.compiled and can_compile)
+    _announce(trainer)
+    return trainer
 
 
 def _read_data(
-    data: Path, wishes: Wishes, shape: tuple[int, int, int] | None, device: torch.device, all_profiles: bool
+    data: Path, flags: Flags, shape: tuple[int, int, int] | None, device: torch.device, all_profiles: bool
 ) -> Dataset:
     """`shape` is that of the model being resumed or fine-tuned."""
-    if shape and wishes.channels not in (None, shape[0]):
-        raise UserError(f"--channels {wishes.channels} cannot be given with --init, whose model has {shape[0]}")
-    with datasets.opened(data, classes=wishes.classes is not False, all_profiles=all_profiles) as source:
+    if shape and flags.channels not in (None, shape[0]):
+        raise UserError(f"--channels {flags.channels} cannot be given with --init, whose model has {shape[0]}")
+    with datasets.opened(data, classes=flags.classes is not False, all_profiles=all_profiles) as source:
         size = (shape[2], shape[1]) if shape else datasets.natural_size(source, 128 if device.type == "cuda" else 64)
-        size = (wishes.size, wishes.size) if wishes.size else size
-        channels = shape[0] if shape else wishes.channels or source.channels
+        size = (flags.size, flags.size) if flags.size else size
+        channels = shape[0] if shape else flags.channels or source.channels
         log.info("data: %d pictures in %s", source.count, source.description)
         if any(width * size[1] != height * size[0] for width, height in source.sizes):
             log.info("pictures of another shape than %d×%d are cropped about their centre", *size)
@@ -112,23 +113,23 @@ def _has_compiler() -> bool:
     return compiler.is_installed() and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
-def _announce(learner: Learner) -> None:
-    plan, parameters = learner.plan, sum(parameter.numel() for parameter in learner.unet.parameters())
+def _announce(trainer: Trainer) -> None:
+    plan, parameters = trainer.plan, sum(parameter.numel() for parameter in trainer.unet.parameters())
     log.info("size: {2}×{1}, channels: {0}".format(*plan.architecture.image_shape))
-    if plan.notes.value_range:
-        log.info("values: %g is black and %g is white", *plan.notes.value_range)
-    log.info("classes: %.300s", ", ".join(map(repr, plan.notes.classes or ())) or "none")
+    if plan.metadata.value_range:
+        log.info("values: %g is black and %g is white", *plan.metadata.value_range)
+    log.info("classes: %.300s", ", ".join(map(repr, plan.metadata.classes or ())) or "none")
     log.info(
         "U-Net: widths %s, %s parameters, on %s",
         plan.architecture.block_out_channels,
         f"{parameters:,}",
-        learner.device,
+        trainer.device,
     )
-    choices = [*plan.wishes, ("compiled", plan.compiled)]
+    choices = [*plan.flags, ("compiled", plan.compiled)]
     log.info("choices: %s", ", ".join(f"{name} {value}" for name, value in choices if value is not None))
 
 
-def _loop(learner: Learner, folder: RunFolder, began: float, last_step: float, seconds: float) -> bool:
+def _loop(trainer: Trainer, folder: RunFolder, began: float, last_step: float, seconds: float) -> bool:
     interruptions: list[int] = []
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: interruptions.append(number))
@@ -137,19 +138,19 @@ def _loop(learner: Learner, folder: RunFolder, began: float, last_step: float, s
     with Progress(*columns, transient=True, disable=not processes.leads()) as bar:
         task = bar.add_task("starting", total=1)
         while True:
-            elapsed, step = time.monotonic() - began, len(learner.losses)
+            elapsed, step = time.monotonic() - began, len(trainer.losses)
             share = max(step / last_step, elapsed / seconds if step else 0)
             # All processes must stop at the same step.
-            finished, interrupted = processes.any_of(share >= 1, bool(interruptions), device=learner.device)
+            finished, interrupted = processes.any_of(share >= 1, bool(interruptions), device=trainer.device)
             if step and processes.leads() and (finished or interrupted or time.monotonic() - saved_at > SAVE_SECONDS):
-                folder.save(learner, elapsed)
+                folder.save(trainer, elapsed)
                 saved_at = time.monotonic()
-                log.info("step %d, loss %.4f: saved", step, _recent_loss(learner))
+                log.info("step %d, loss %.4f: saved", step, _recent_loss(trainer))
             if finished or interrupted:
                 return finished
-            learner.step()
-            bar.update(task, completed=share, description=f"step {step + 1}, loss {_recent_loss(learner):.4f}")
+            trainer.step()
+            bar.update(task, completed=share, description=f"step {step + 1}, loss {_recent_loss(trainer):.4f}")
 
 
-def _recent_loss(learner: Learner) -> float:
-    return sum(recent := learner.losses[-100:]) / len(recent)
+def _recent_loss(trainer: Trainer) -> float:
+    return sum(recent := trainer.losses[-100:]) / len(recent)

@@ -9,15 +9,17 @@ from pydantic import ValidationError
 
 from denoised.errors import UserError, describe
 from denoised.files import write_whole
-from denoised.model import checkpoint, drawing
-from denoised.model.repertoire import Repertoire
-from denoised.model.samplers import SAFE_SAMPLER
+from denoised.model import checkpoints
+from denoised.model.codec import sheet
+from denoised.model.pipeline import Pipeline
+from denoised.model.sampling.samplers import SAFE_SAMPLER
 from denoised.training import processes
-from denoised.training.learner import Learner
 from denoised.training.plan import Plan
 from denoised.training.plot import loss_plot
+from denoised.training.trainer import Trainer
 
 STATE_FORMAT = "1"
+_SHEET_STEPS = 10
 _SHEET_PIXELS = 40 * 32 * 32
 
 
@@ -48,13 +50,13 @@ class RunFolder:
 
     @property
     def _has_model(self) -> bool:
-        return (self.path / checkpoint.SAVED_WEIGHTS).exists()
+        return (self.path / checkpoints.SAVED_WEIGHTS).exists()
 
     @property
     def _how_to_go_on(self) -> str:
         return f"choose a new --out, with --init {self.path} to go on from its weights"
 
-    def restore(self, learner: Learner) -> float:
+    def restore(self, trainer: Trainer) -> float:
         """Returns the seconds that the run has had so far."""
         try:
             state = safetensors.safe_open(self._state, "pt")
@@ -63,27 +65,27 @@ class RunFolder:
         with state:
             if state.metadata()["format"] != STATE_FORMAT:
                 raise UserError(f"{self._state} was written by a later version of denoised")
-            learner.restore({name: state.get_tensor(name) for name in state.keys()})  # noqa: SIM118
+            trainer.restore({name: state.get_tensor(name) for name in state.keys()})  # noqa: SIM118
             return float(state.metadata()["seconds"])
 
-    def save(self, learner: Learner, seconds: float) -> None:
+    def save(self, trainer: Trainer, seconds: float) -> None:
         metadata = {"format": STATE_FORMAT, "seconds": str(seconds)}
-        write_whole(self._state, safetensors.torch.save(learner.state(), metadata))
+        write_whole(self._state, safetensors.torch.save(trainer.state(), metadata))
         if self._has_model:  # The rest stays as it is, with any edits to it.
-            checkpoint.save_weights(learner.average, self.path)
+            checkpoints.save_weights(trainer.average, self.path)
         else:
-            checkpoint.save(learner.checkpoint, self.path)
-        write_whole(self.path / "loss.png", loss_plot(learner.losses))
-        write_whole(self.path / "samples" / f"{len(learner.losses):07}.png", _samples(learner))
+            checkpoints.save(trainer.checkpoint, self.path)
+        write_whole(self.path / "loss.png", loss_plot(trainer.losses))
+        write_whole(self.path / "samples" / f"{len(trainer.losses):07}.png", _samples(trainer))
 
 
 @torch.no_grad()
-def _samples(learner: Learner) -> bytes:
+def _samples(trainer: Trainer) -> bytes:
     """The same seeds each time; with up to ten classes, a column for each."""
-    model = learner.checkpoint
+    model = trainer.checkpoint
     _, height, width = model.shape
     columns = len(model.classes) if 4 <= len(model.classes) <= 10 else 6
     count = min(4 * columns, max(_SHEET_PIXELS // (height * width), 4))
-    rows = drawing.start(model, Repertoire(model, learner.device).table(SAFE_SAMPLER, 10), range(count))
-    at_once = learner.plan.wishes.batch // processes.count()  # What is known to fit in memory.
-    return drawing.sheet(drawing.finish(drawing.plain(model.unet), rows, at_once), min(columns, count))
+    pipeline = Pipeline.untuned(model, batch=trainer.plan.flags.batch // processes.count())  # It is known to fit.
+    recipe = pipeline.recipe(pipeline.samplers.table(SAFE_SAMPLER, _SHEET_STEPS))
+    return sheet(torch.cat(list(pipeline.denoise(recipe, range(count)))), min(columns, count))

@@ -1,1 +1,1 @@
-"""The batching engine, and the process that feeds it from the queue."""
+"""The scheduler, the engine that steps what it picks, and the loop that connects them to the queue."""

@@ -1,82 +1,100 @@
-"""Pick rows, step them, retire the finished ones. No I/O."""
+"""Run one model's stages on what its scheduler picks. No I/O.
 
+A stage changes its tasks only once its work is done, so one that runs out of memory loses nothing.
+"""
+
+import itertools
+import logging
 import time
-from collections import Counter, deque
-from collections.abc import Iterable, Iterator
-from itertools import count, repeat
+from collections import Counter
 
-from denoised.model.row import on_host
-from denoised.model.step import Denoiser, step
-from denoised.worker.task import Task
+import torch
 
-_RATE_MEMORY_SECONDS = 5
+from denoised.model.pipeline import Pipeline, not_finite
+from denoised.model.sampling.row import restore
+from denoised.worker.scheduler import Scheduler
+from denoised.worker.task import MALFORMED, Task
+
+log = logging.getLogger(__name__)
+
+RATE_HALF_LIFE_SECONDS = 5
 
 
 class Engine:
     """Images of different jobs, samplers and steps share each network call, and join and leave at any step."""
 
-    def __init__(self, network: Denoiser, batch: int) -> None:
-        self.network, self.batch, self.full_batch = network, batch, batch
-        self.tasks: list[Task] = []
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline, self.scheduler = pipeline, Scheduler(pipeline.batch)
         self.totals = {"evaluations": 0, "slots": 0}
         self.rate = 0.0  # Evaluations a second of late, while there was work.
-        self._clock = count()
         self._busy_since: float | None = None
         self._recent_evaluations = self._recent_seconds = 0.0
 
-    def add(self, task: Task) -> None:
-        task.last_served = next(self._clock)
-        self.tasks.append(task)
-
     def turn(self) -> bool:
-        """Advance one batch by one step. Returns whether an image was finished."""
+        """One batch of each stage. Returns whether an image was finished."""
         self._busy_since = self._busy_since or time.monotonic()
-        shares = self._share_slots()
-        picked = [(task, index, row) for task, images in shares.items() for index, row in task.take(images)]
-        stepped = step(self.network, [row for _, _, row in picked]) if picked else []
-        done = [i for i, row in enumerate(stepped) if row.done]
-        for i, x in zip(done, on_host([stepped[i].x for i in done]), strict=True):
-            stepped[i] = stepped[i]._replace(x=x)
+        for task in self.scheduler.to_encode():
+            self._encode(task)
+        evaluations = self._denoise(self.scheduler.to_denoise())
+        decoded = self._decode(self.scheduler.to_decode())
+        self.scheduler.forget_finished()
+        self._account(evaluations)
+        return decoded > 0
+
+    def _encode(self, task: Task) -> None:
+        try:
+            task.recipe = self.pipeline.prepare(task.request, task.claim.scratch)
+        except (ValueError, KeyError, OSError) as error:
+            log.error("job %r does not fit its model: %r", task.claim.id, error)
+            task.error = MALFORMED
+
+    def _denoise(self, images: Counter[Task]) -> int:
+        """The images that began first go first, so that they finish one after another. Returns the evaluations."""
+        for task, count in images.items():
+            self._begin(task, count - len(task.rows))
+        picked = [
+            (task, index, row)
+            for task, count in images.items()
+            for index, row in itertools.islice(task.rows.items(), count)
+        ]
+        stepped = self.pipeline.step([row for _, _, row in picked]) if picked else []
         for (task, index, _), row in zip(picked, stepped, strict=True):
             task.put(index, row)
-        self.tasks = [task for task in self.tasks if task.images_left and not task.dropped]
-        self._account(sum(images * task.recipe.evaluations for task, images in shares.items()))
-        return bool(done)
+        return sum(task.slots_per_image for task, _, _ in picked)
 
-    def _share_slots(self) -> Counter[Task]:
-        """Deal slots round the groups, and each group's round its tasks; whoever waited longest goes first."""
-        groups: dict[str, list[Task]] = {}
-        for task in sorted(self.tasks, key=lambda task: task.last_served):
-            if not task.dropped:
-                groups.setdefault(task.group, []).append(task)
-        in_turn = sorted(groups.values(), key=lambda tasks: tasks[-1].last_served)
-        shares: Counter[Task] = Counter()
-        free = self.batch
-        for task in _interleave(_interleave(repeat(task, task.images_left) for task in tasks) for tasks in in_turn):
-            free -= task.recipe.evaluations
-            if free < 0 and shares:
-                break
-            shares[task] += 1
-            task.last_served = next(self._clock)
-        return shares
+    def _begin(self, task: Task, count: int) -> None:
+        if count <= 0:
+            return
+        assert task.recipe is not None
+        indices = list(itertools.islice(task.unstarted, count))
+        rows = self.pipeline.begin(task.recipe, [task.request.seed_of(index) for index in indices])
+        for index, row in zip(indices, rows, strict=True):
+            saved = task.claim.state(index)
+            task.put(index, restore(saved, row, self.pipeline.signature) if saved else row)
+            task.unstarted.popleft()
+
+    def _decode(self, images: Counter[Task]) -> int:
+        picked = [(task, index) for task, count in images.items() for index in itertools.islice(task.denoised, count)]
+        if not picked:
+            return 0
+        decoded = self.pipeline.codec.decode(torch.stack([task.denoised[index] for task, index in picked]))
+        for (task, index), pixels, finite in zip(picked, *decoded, strict=True):
+            if finite:
+                task.decoded.append((index, pixels))
+            else:
+                task.error = not_finite(index, task.request.seed_of(index))
+            del task.denoised[index]
+        return len(picked)
 
     def _account(self, evaluations: int) -> None:
         now = time.monotonic()
-        seconds, self._busy_since = now - (self._busy_since or now), now if self.tasks else None
+        seconds = now - (self._busy_since or now)
+        self._busy_since = now if self.scheduler.tasks else None
         if not evaluations:
             return
         self.totals["evaluations"] += evaluations
-        self.totals["slots"] += max(self.batch, evaluations)
-        memory = 0.5 ** (seconds / _RATE_MEMORY_SECONDS)
-        self._recent_evaluations = self._recent_evaluations * memory + evaluations
-        self._recent_seconds = self._recent_seconds * memory + seconds
+        self.totals["slots"] += max(self.scheduler.batch, evaluations)
+        kept = 0.5 ** (seconds / RATE_HALF_LIFE_SECONDS)
+        self._recent_evaluations = self._recent_evaluations * kept + evaluations
+        self._recent_seconds = self._recent_seconds * kept + seconds
         self.rate = self._recent_evaluations / self._recent_seconds
-
-
-def _interleave(streams: Iterable[Iterator[Task]]) -> Iterator[Task]:
-    waiting = deque(streams)
-    while waiting:
-        stream = waiting.popleft()
-        if task := next(stream, None):
-            yield task
-            waiting.append(stream)

@@ -1,43 +1,63 @@
 """A job while a worker holds it."""
 
+import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING
 
-from torch import Tensor
+from denoised.jobs.request import ResolvedRequest, evaluations_per_step
+from denoised.queue.worker import Claim
 
-from denoised.model.row import Recipe, Row
+if TYPE_CHECKING:  # The scheduler needs no torch.
+    import numpy as np
+    from torch import Tensor
+
+    from denoised.model.sampling.row import Recipe, Row
+
+MALFORMED = "its payload in the queue is malformed"
 
 
 class Task:
-    """The engine writes `rows`, `finished` and the counts; another thread may read them at any time."""
+    """Each image moves from `unstarted` through `rows`, `denoised` and `decoded` to `unsent`."""
 
-    def __init__(
-        self, group: str, recipe: Recipe, indices: Iterable[int], begin: Callable[[Sequence[int]], list[Row]]
-    ) -> None:
-        self.group = group  # Slots are shared among groups first, then among each one's tasks.
-        self.recipe, self.begin = recipe, begin
-        self.unstarted = deque(indices)
+    def __init__(self, claim: Claim, request: ResolvedRequest) -> None:
+        self.claim, self.request = claim, request
+        self.group = claim.queue  # Slots are shared among groups first, then among each one's tasks.
+        self.slots_per_image = evaluations_per_step(request.guidance_scale)
+
+        # Written by the engine's thread. The I/O thread may read them at any time.
+        self.recipe: Recipe | None = None  # None until its condition has been encoded.
+        self.unstarted = deque(index for index, ready in enumerate(claim.ready) if ready == "0")
         self.rows: dict[int, Row] = {}
-        self.finished: deque[tuple[int, Tensor]] = deque()
-        self.images_left = len(self.unstarted)
-        self.work_left = self.images_left * len(recipe.table) * recipe.evaluations
-        self.dropped = False  # Set by the other thread; the engine then forgets the task.
+        self.denoised: dict[int, Tensor] = {}
+        self.decoded: deque[tuple[int, np.ndarray]] = deque()  # The I/O thread takes them out.
+        self.images_left = len(self.unstarted)  # To denoise.
+        self.work_left = self.images_left * request.evaluations_per_image
+        self.error: str | None = None
         self.last_served = 0
 
-    def take(self, count: int) -> list[tuple[int, Row]]:
-        """The `count` images that started first, so that they finish one after another."""
-        if fresh := [self.unstarted[i] for i in range(count - len(self.rows))]:
-            for index, row in zip(fresh, self.begin(fresh), strict=True):
-                self.rows[index] = row
-                self.unstarted.popleft()
-                self.work_left -= row.step * self.recipe.evaluations  # A resumed row is part of the way there.
-        return list(self.rows.items())[:count]
+        # Written by the I/O thread.
+        self.unsent: dict[int, bytes] = {}
+        self.runs_alone = claim.alone
+        self.wants_previews = False
+        self.saved_at = self.previewed_at = time.monotonic()
+        self.dropped = False  # The engine then forgets the task.
 
-    def put(self, index: int, row: Row) -> None:
-        self.work_left -= self.recipe.evaluations
+    @property
+    def needs_engine(self) -> bool:
+        return not (self.dropped or self.error) and bool(self.images_left or self.denoised)
+
+    @property
+    def has_news(self) -> bool:
+        """Whether there is something to report that a caller may be waiting for."""
+        return bool(self.decoded or self.unsent or self.error)
+
+    def put(self, index: int, row: "Row") -> None:
+        """A row that has just begun, been restored or taken a step."""
+        before = self.rows.get(index)
+        self.work_left -= (row.step - (before.step if before else 0)) * self.slots_per_image
         if row.done:
-            self.finished.append((index, row.x))
+            self.denoised[index] = row.x
             self.images_left -= 1
-            del self.rows[index]
+            self.rows.pop(index, None)
         else:
             self.rows[index] = row

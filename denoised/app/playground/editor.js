@@ -7,6 +7,7 @@ const BRUSH = 0.16; // Of the picture's width.
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 let file = null;
 let bitmap = null;
+let model = null; // Its card.
 let painted = false;
 let cursor = { x: 0.5, y: 0.5 };
 
@@ -17,7 +18,8 @@ export async function open(picture, card) {
   fit(card);
 }
 
-export function fit({ width, height }) {
+export function fit(card) {
+  const { width, height } = (model = card);
   for (const canvas of [source, mask]) Object.assign(canvas, { width, height });
   const pen = source.getContext("2d");
   pen.fillStyle = "white";
@@ -46,7 +48,7 @@ export async function files() {
 
 function setPainted(value) {
   painted = value;
-  editor.querySelector("[name=strength]").placeholder = painted ? 1 : 0.5;
+  editor.querySelector("[name=strength]").placeholder = painted ? model.defaults.masked_strength : model.defaults.strength;
 }
 
 function moveTo(place, paints, from = cursor) {
@@ -75,5 +77,5 @@ mask.onkeydown = (event) => {
   event.preventDefault();
   moveTo({ x: within(cursor.x + right / 16), y: within(cursor.y + down / 16) }, event.key === " " || event.shiftKey);
 };
-document.getElementById("clear-mask").onclick = () => fit(mask);
+document.getElementById("clear-mask").onclick = () => fit(model);
 moveTo(cursor, false);

@@ -15,9 +15,8 @@ function noise(width, height) {
 function layOut(job, { width, height }, onSeed) {
   const placeholder = `url(${noise(width, height)}) 0 0 / 100%`;
   gallery.style.setProperty("--shape", `${width} / ${height}`);
-  gallery.replaceChildren(...Array.from({ length: job.request.n }, (_, index) => {
+  gallery.replaceChildren(...job.seeds.map((seed) => {
     const tile = document.getElementById("tile").content.firstElementChild.cloneNode(true);
-    const seed = (job.request.seed + index) % 2 ** 32;
     tile.querySelector(".picture").style.background = placeholder;
     Object.assign(tile.querySelector(".seed"), { textContent: `seed ${seed}`, title: "Use this seed", onclick: () => onSeed(seed) });
     return tile;
@@ -43,7 +42,7 @@ export async function showPreview(job) {
   sheet.src = URL.createObjectURL(await response.blob());
   await sheet.decode();
   if (job.id !== shownId) return URL.revokeObjectURL(sheet.src);
-  const columns = Math.ceil(Math.sqrt(job.request.n));
+  const columns = job.grid_columns;
   const rows = Math.ceil(job.request.n / columns);
   const percent = (place, places) => `${(100 * place) / Math.max(places - 1, 1)}%`;
   gallery.querySelectorAll(".picture").forEach((picture, index) => {

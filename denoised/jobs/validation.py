@@ -1,0 +1,60 @@
+"""Check a request's fields, and say in a sentence what is wrong with each."""
+
+import difflib
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from denoised.errors import UserError
+from denoised.jobs.request import EditRequest, GenerateRequest
+
+Asked = TypeVar("Asked", bound=GenerateRequest)
+
+_ADVICE = {
+    **dict.fromkeys(("prompt", "negative_prompt", "text", "inputs"), "the model takes no text"),
+    **dict.fromkeys(("num_images", "num_images_per_prompt", "num_outputs", "batch_size", "count"), "use n"),
+    **dict.fromkeys(("num_inference_steps", "num_steps"), "use steps"),
+    **dict.fromkeys(("guidance_scale", "cfg_scale"), "use guidance"),
+    **dict.fromkeys(("class", "class_label", "class_labels"), "use label"),
+    **dict.fromkeys(("width", "height", "size"), "a model draws at the one size in GET /v1/models"),
+    **dict.fromkeys(("image", "mask", *EditRequest.model_fields.keys() - GenerateRequest.model_fields), "see /v1/edit"),
+    "scheduler": "use sampler",
+}
+
+
+def validate(kind: type[Asked], fields: Mapping[str, Any]) -> Asked:
+    try:
+        return kind.model_validate(fields)
+    except ValidationError as error:
+        raise UserError(explain(error.errors())) from error
+
+
+def explain(faults: Sequence[Mapping[str, Any]]) -> str:
+    """Name each field, its value and what is allowed."""
+    sentences: dict[str, str] = {}
+    for fault in faults[:10]:
+        name = next((str(part) for part in fault["loc"] if part not in ("query", "path", "header")), "the body")
+        if fault["type"] == "extra_forbidden":
+            sentences[name] = f"{name!r:.80} is not a field; {_advise(name)}"
+        else:
+            allowed = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
+            sentences.setdefault(name, f"{name}={fault['input']!r:.80} {_range_of(name) or allowed}")
+    return "; ".join(sentences.values())
+
+
+def _range_of(name: str) -> str | None:
+    schema = EditRequest.model_json_schema()["properties"].get(name, {}).get("anyOf", [{}])[0]
+    if name == "steps":
+        return "must be a whole number from 1 to the sampler's most, which GET /v1/models shows"
+    if "maximum" not in schema:
+        return None
+    kind = "a whole number" if schema["type"] == "integer" else "a number"
+    return f"must be {kind} from {schema['minimum']:.0f} to {schema['maximum']:.0f}"
+
+
+def _advise(name: str) -> str:
+    fields = list(GenerateRequest.model_fields)
+    if alike := difflib.get_close_matches(name.lower(), fields, 1):
+        return _ADVICE.get(name, f"did you mean {alike[0]}?")
+    return _ADVICE.get(name, f"the fields are {', '.join(fields)}")

@@ -1,0 +1,60 @@
+"""A model's weights and settings, and the fingerprint that identifies them."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from denoised.model.checkpoints import weights
+from denoised.model.checkpoints.metadata import Metadata
+from denoised.model.diffusion.schedule import Schedule
+from denoised.model.networks.unet import UNet
+
+
+@dataclass(frozen=True, eq=False)
+class Checkpoint:
+    unet: UNet
+    schedule: Schedule
+    metadata: Metadata
+    folder: Path | None = None
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.unet.config.image_shape
+
+    @property
+    def device(self) -> torch.device:
+        return self.unet.conv_in.weight.device
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.metadata.classes or tuple(map(str, range(self.unet.config.num_class_embeds or 0)))
+
+    @property
+    def null_label(self) -> int | None:
+        """The embedding that stands for no class, which guidance steers away from."""
+        return len(self.classes) if (self.unet.config.num_class_embeds or 0) > len(self.classes) else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers what decides pixels: not file formats, names, or the defaults that a job has resolved."""
+        metadata = self.metadata.model_dump(include={"bit_depth", "value_range"})
+        return self._digest(metadata | {"classes": len(self.classes)})
+
+    @cached_property
+    def first_fingerprint(self) -> str:
+        """As version 1 of the stored formats has it, where class names and default guidance count too."""
+        return self._digest(self.metadata.model_dump(exclude={"sampler"}, exclude_defaults=True))
+
+    def _digest(self, metadata: dict[str, Any]) -> str:
+        digest = hashlib.sha256()
+        settings = [part.model_dump(exclude_defaults=True) for part in (self.unet.config, self.schedule)]
+        for document in (*settings, metadata):
+            digest.update(json.dumps(document, sort_keys=True).encode())
+        for _, tensor in sorted(weights.export(self.unet).items()):
+            digest.update(tensor.cpu().contiguous().numpy().data)
+        return digest.hexdigest()[:16]

@@ -1,0 +1,18 @@
+"""Our own file in a model's folder."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Metadata(BaseModel):
+    """`denoised.json`: what a model folder says that diffusers' files cannot."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    format: Literal[1] = 1
+    classes: tuple[str, ...] | None = None
+    guidance: float = 1.0  # The default scale. Guiding needs one class embedding more than `classes`.
+    sampler: str | None = None  # The default, even over a fitted one.
+    bit_depth: Literal[8, 16] = 8
+    value_range: tuple[float, float] | None = None  # The training values that became black and white.

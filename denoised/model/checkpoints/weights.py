@@ -1,0 +1,72 @@
+"""Translate between the U-Net's tensors and a diffusers weights file."""
+
+import pickle
+import re
+from pathlib import Path
+
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from denoised.errors import UserError
+from denoised.model.networks.architecture import Architecture
+from denoised.model.networks.unet import UNet
+
+_OLD_ATTENTION_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+_FUSED, _PARTS = "to_qkv", ("to_q", "to_k", "to_v")
+
+
+def read_unet(config: Architecture, path: Path) -> UNet:
+    """Build the fp32 U-Net from a file that holds exactly its tensors."""
+    with torch.device("meta"):
+        unet = UNet(config)
+    stored = {_modern(name): tensor for name, tensor in _read(path).items()}
+    _check_match(export(unet), stored, path)
+    tensors = {
+        name: torch.cat([stored[name.replace(_FUSED, part)] for part in _PARTS]).float()
+        if _FUSED in name
+        else stored[name].to(torch.float32, copy=True)  # A copy, or rewriting the file would change the model.
+        for name in unet.state_dict()
+    }
+    unet.load_state_dict(tensors, assign=True)
+    return unet.eval().requires_grad_(False)
+
+
+def export(unet: UNet) -> dict[str, Tensor]:
+    """The U-Net's tensors as diffusers names them."""
+    tensors = {}
+    for name, tensor in unet.state_dict().items():
+        if _FUSED in name:
+            for part, third in zip(_PARTS, tensor.chunk(3), strict=True):
+                tensors[name.replace(_FUSED, part)] = third
+        else:
+            tensors[name] = tensor
+    return tensors
+
+
+def _read(path: Path) -> dict[str, Tensor]:
+    try:
+        if path.name.endswith(".bin"):
+            return torch.load(path, map_location="cpu", weights_only=True)
+        return safetensors.torch.load_file(path)
+    except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        raise UserError(
+            f"{path} is damaged or holds more than tensors; fetch it again (with git, run `git lfs pull`)"
+        ) from error
+
+
+def _modern(name: str) -> str:
+    return re.sub(r"(?<=\.)(query|key|value|proj_attn)(?=\.)", lambda old: _OLD_ATTENTION_NAMES[old[0]], name)
+
+
+def _check_match(expected: dict[str, Tensor], stored: dict[str, Tensor], path: Path) -> None:
+    faults = {
+        "lacks": expected.keys() - stored.keys(),
+        "has extra": stored.keys() - expected.keys(),
+        "has wrongly shaped": {n for n in expected.keys() & stored.keys() if expected[n].shape != stored[n].shape},
+    }
+    for fault, names in faults.items():
+        if names:
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            raise UserError(f"{path} does not fit its config.json: it {fault} {', '.join(sorted(names)[:3])}{more}")

@@ -1,0 +1,148 @@
+"""One model's whole way from a request to pixels: encode the condition, denoise, decode.
+
+The worker's engine calls these stages a step at a time. Everything else calls `draw` or `trajectory`.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from denoised.jobs.request import ResolvedRequest, evaluations_per_step
+from denoised.model.checkpoints import Checkpoint
+from denoised.model.codec import Codec, Decoded, PixelCodec
+from denoised.model.networks.denoiser import Denoiser, plain
+from denoised.model.sampling.first_version import first_sampler_sets
+from denoised.model.sampling.row import Recipe, Row, begin
+from denoised.model.sampling.sampler_set import SamplerSet
+from denoised.model.sampling.samplers import FITTED
+from denoised.model.sampling.step import step
+from denoised.model.sampling.table import Table
+from denoised.pictures import png
+
+Progress = Callable[[int], object]  # Told how many rows have just taken a step.
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    checkpoint: Checkpoint
+    denoiser: Denoiser
+    samplers: SamplerSet
+    batch: int  # How many evaluations are worth making in one call.
+    precision: str = "fp32"
+    signature: str = ""  # Of the denoiser's arithmetic.
+
+    @classmethod
+    def untuned(cls, checkpoint: Checkpoint, batch: int = 64) -> "Pipeline":
+        """Around the plain network and with no calibration, so that it costs nothing to make."""
+        return cls(checkpoint, plain(checkpoint.unet), SamplerSet(checkpoint), batch)
+
+    @property
+    def device(self) -> torch.device:
+        return self.checkpoint.device
+
+    @cached_property
+    def codec(self) -> Codec:
+        return PixelCodec(self.checkpoint.shape, self.checkpoint.metadata.bit_depth, self.device)
+
+    @cached_property
+    def samplers_by_fingerprint(self) -> dict[str, SamplerSet]:
+        """Today's first."""
+        return {each.fingerprint: each for each in (self.samplers, *first_sampler_sets(self.samplers))}
+
+    def prepare(self, request: ResolvedRequest, inputs: Mapping[str, bytes]) -> Recipe:
+        """`inputs` are an edit's PNGs. Raises ValueError, KeyError or OSError if the request is not for this model."""
+        samplers = self.samplers_by_fingerprint[request.fingerprint]
+        label = request.label_index(self.checkpoint.classes)
+        if label is not None and label >= len(self.checkpoint.classes):
+            raise ValueError(f"there is no class {label}")
+        recipe = self.recipe(_table(samplers, request), request.guidance_scale, None if label is None else [label])
+        if request.strength is None:
+            return recipe
+        source = png.decode(inputs["source"])
+        return replace(
+            recipe,
+            source=self.codec.encode(source[None])[0],
+            repaint=self.codec.encode_mask(png.decode(inputs["mask"])) if request.repaint else None,
+            noise_salt=samplers.noise_salt(source),
+        )
+
+    def recipe(self, table: Table, guidance: float | None = None, labels: Sequence[int] | None = None) -> Recipe:
+        """By default with the model's own guidance, and each of its classes in turn."""
+        return Recipe(
+            table,
+            conditions=labels or range(max(len(self.checkpoint.classes), 1)),
+            guidance=self.checkpoint.metadata.guidance if guidance is None else guidance,
+            unconditional=self.checkpoint.null_label or 0,
+        )
+
+    def begin(self, recipe: Recipe, seeds: Sequence[int], noise: Tensor | None = None) -> list[Row]:
+        return begin(recipe, seeds, self.codec.state_shape, self.device, noise)
+
+    def step(self, rows: Sequence[Row]) -> list[Row]:
+        """One step for each row, of whatever recipe, in one call of the denoiser."""
+        return step(self.denoiser, rows)
+
+    def trajectory(self, rows: Sequence[Row], progress: Progress | None = None) -> Iterator[list[Row]]:
+        """Rows of one recipe after each of their steps. They may be more than a batch."""
+        while not rows[0].done:
+            rows = self.step_all(rows, progress)
+            yield rows
+
+    def step_all(self, rows: Sequence[Row], progress: Progress | None = None) -> list[Row]:
+        """One step for each row, a batch at a time."""
+        stepped, size = [], self._rows_per_batch(rows[0].recipe)
+        for first in range(0, len(rows), size):
+            batch = self.step(rows[first : first + size])
+            stepped += batch
+            if progress:
+                progress(len(batch))
+        return stepped
+
+    def denoise(
+        self, recipe: Recipe, seeds: Sequence[int], noise: Tensor | None = None, progress: Progress | None = None
+    ) -> Iterator[Tensor]:
+        """The finished states, a batch at a time, so that memory does not grow with the number of seeds."""
+        size = self._rows_per_batch(recipe)
+        for first in range(0, len(seeds), size):
+            batch = slice(first, first + size)
+            rows = self.begin(recipe, seeds[batch], None if noise is None else noise[batch])
+            for stepped in self.trajectory(rows, progress):
+                rows = stepped
+            yield torch.stack([row.x for row in rows])
+
+    def draw(
+        self, recipe: Recipe, seeds: Sequence[int], noise: Tensor | None = None, progress: Progress | None = None
+    ) -> Decoded:
+        batches = [self.codec.decode(states) for states in self.denoise(recipe, seeds, noise, progress)]
+        finite = [flag for batch in batches for flag in batch.finite]
+        return Decoded(np.concatenate([batch.pixels for batch in batches]), finite)
+
+    def _rows_per_batch(self, recipe: Recipe) -> int:
+        return max(self.batch // evaluations_per_step(recipe.guidance), 1)
+
+
+def _table(samplers: SamplerSet, request: ResolvedRequest) -> Table:
+    if request.sampler != FITTED:
+        allowed = samplers.step_ranges[request.sampler]
+        if not allowed.min <= request.steps <= allowed.max:
+            raise ValueError(f"steps={request.steps} is out of range")
+    return samplers.table(
+        request.sampler,
+        request.noise_levels,
+        eta=request.eta or 0.0,
+        strength=request.strength,
+        visits=request.resample or 1,
+        guided=request.guidance_scale != 1,
+        fitted_id=request.table,
+    )
+
+
+def not_finite(index: int, seed: int) -> str:
+    return (
+        f"the network gave NaN or infinity for image {index} (seed {seed});"
+        " if it keeps doing so, serve the model with DENOISED_PRECISION=fp32"
+    )

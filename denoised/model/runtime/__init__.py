@@ -1,0 +1,1 @@
+"""Running a network fast and repeatably: devices, tiles, CUDA graphs and compiling."""

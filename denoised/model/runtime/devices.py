@@ -1,0 +1,80 @@
+"""What a device is good at, derived from its properties and never from a timing."""
+
+import ctypes
+import math
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from denoised.errors import UserError
+from denoised.model.runtime import gpus
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+_FLOP_TO_FILL_A_CPU = 4e9  # Below this, a call's overhead outweighs its arithmetic.
+_PIXELS_TO_FILL_A_MULTIPROCESSOR = 256
+# Only torch's own GPU allocator raises OutOfMemoryError. Everything else says so in a RuntimeError's message.
+_FAILED_ALLOCATION = re.compile(
+    r"CUDA (driver )?error: out of memory|CU[A-Z]+_STATUS_\w*ALLOC(ATION)?_FAILED|std::bad_alloc|can't allocate memory"
+)
+
+
+def visible(wanted: str) -> list[torch.device]:
+    """The devices that `auto`, `cpu`, `cuda` or `cuda:N` stands for."""
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.device_count()):
+        return [torch.device("cpu")]
+    return gpus.usable(wanted)
+
+
+def native_precision(device: torch.device) -> str:
+    """The narrowest format that the hardware multiplies natively."""
+    if device.type == "cuda":
+        major, _ = torch.cuda.get_device_capability(device)
+        return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
+    abilities = torch.cpu.get_capabilities()
+    return "bf16" if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
+
+
+def filling_rows(device: torch.device, flop: float, pixels: int) -> int:
+    """The smallest power of two of rows that keeps the device busy."""
+    if device.type == "cuda":
+        multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+        rows = min(multiprocessors * _PIXELS_TO_FILL_A_MULTIPROCESSOR / pixels, 64)
+    else:
+        rows = min(_FLOP_TO_FILL_A_CPU / flop, 8)
+    return 2 ** max(0, math.floor(math.log2(rows)))
+
+
+def prepare(device: torch.device) -> None:
+    """Process-wide settings for repeatable, fast evaluations."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cudnn.deterministic = True
+        torch.backends.cudnn.allow_tf32 = False
+    if sys.platform == "linux":
+        # Left alone, glibc returns activations to the kernel after each layer and faults them in again.
+        trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 256 << 20)
+        libc.mallopt(mmap_threshold, 32 << 20)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Whether an allocation failed, which leaves the device usable. Most other CUDA errors do not."""
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_FAILED_ALLOCATION.search(str(error)))
+
+
+@contextmanager
+def explain_out_of_memory(message: str) -> Iterator[None]:
+    """Turn a lack of memory into a UserError."""
+    try:
+        yield
+    except (RuntimeError, MemoryError) as error:
+        if is_out_of_memory(error):
+            raise UserError(message) from error
+        raise

@@ -1,0 +1,149 @@
+"""The U-Net as it is served: the fastest form on this device that agrees with plain fp32."""
+
+import hashlib
+import logging
+import math
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+
+import torch
+from torch import Tensor, nn
+
+from denoised.model.checkpoints import Checkpoint
+from denoised.model.networks.denoiser import Condition
+from denoised.model.networks.fusion import Tuned
+from denoised.model.runtime import compiler, devices
+from denoised.model.runtime.tiles import CudaGraph, Program, Tiles, keeps_rows_apart, same_bits
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = {"fp32": 1e-3, "bf16": 0.05, "fp16": 0.02}  # Relative L2 distance from plain fp32.
+COMPILE_FROM_FLOP = 1e8  # For smaller networks, compiling takes longer than it is likely to save.
+LARGE_TILE_UP_TO_FLOP = 1e11  # Beyond this one row amortises its weights, and more only lengthen a step.
+TILES_PER_BATCH = 4
+
+
+class ModelRunner:
+    """A `Denoiser` whose conditions are indices of classes. A row's output never depends on the rest."""
+
+    form: str  # compiled, fused or plain.
+    precision: str
+    distance: float  # From plain fp32 on the probe, relative.
+    signature: str  # A digest of the output on the probe, which changes with the arithmetic.
+    rejected: list[str]  # Why each faster form or larger tile is not used.
+
+    def __init__(
+        self, checkpoint: Checkpoint, device: torch.device, precision: str = "auto", compiled: bool = True
+    ) -> None:
+        self.checkpoint, self.device, self.rejected = checkpoint, device, []
+        self._embedding = lru_cache(maxsize=4096)(self._compute_embedding)
+        # A smaller tile might fit, but its kernels may round otherwise: a seed's bytes would depend on free memory.
+        with devices.explain_out_of_memory(
+            f"{device} has too little free memory for this model; stop what else uses it, serve fewer models on it,"
+            " or choose another with DENOISED_DEVICE"
+        ):
+            devices.prepare(device)
+            self._unet = checkpoint.unet.to(device)
+            self._choose_form(devices.native_precision(device) if precision == "auto" else precision, compiled)
+
+    def __call__(self, x: Tensor, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
+        return self._tiles(x, self._embed(timesteps, conditions))
+
+    @property
+    def batch(self) -> int:
+        """How many rows are worth stepping together."""
+        return self._tiles.batch * (TILES_PER_BATCH if self.device.type == "cuda" else 1)
+
+    def _compute_embedding(self, timestep: float, label: Condition) -> Tensor:
+        on_device = partial(torch.tensor, device=self.device)
+        return self._unet.condition(on_device([timestep], dtype=torch.float32), on_device([label]))[0]
+
+    def _embed(self, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
+        return torch.stack(list(map(self._embedding, timesteps, conditions)))
+
+    def _probe(self, rows: int) -> tuple[Tensor, Tensor]:
+        """Noise at timesteps across the process; the first rows are the same whatever `rows` is."""
+        noise = [torch.randn(self.checkpoint.shape, generator=torch.Generator().manual_seed(i)) for i in range(rows)]
+        last = self.checkpoint.schedule.last
+        return torch.stack(noise).to(self.device), self._embed([last // (1 + i % 4) for i in range(rows)], [0] * rows)
+
+    def _choose_form(self, precision: str, compiled: bool) -> None:
+        self.flop = _count_flop(self._unet, *self._probe(1))
+        tile = devices.filling_rows(self.device, self.flop, math.prod(self.checkpoint.shape[1:]))
+        probe = self._probe(2 if self.flop < LARGE_TILE_UP_TO_FLOP else 1)
+        expected = self._unet(*probe)
+        forms: list[tuple[str, str, Callable[[int], dict[int, Program]]]] = [
+            ("fused", precision, partial(self._fused, precision)),
+            ("plain", "fp32", lambda rows: {rows: self._unet}),
+        ]
+        if compiled and self.device.type == "cpu" and self.flop >= COMPILE_FROM_FLOP:
+            forms.insert(0, ("compiled", precision, partial(self._compiled, precision)))
+        for self.form, self.precision, build in forms:
+            try:
+                self._tiles = self._largest_safe_tiles(build, tile)
+            except compiler.CompileError as error:
+                self._reject(f"the compiled U-Net: {error}")
+                continue
+            output = self._tiles(*probe)
+            self.distance = float((output - expected).norm() / expected.norm().clamp_min(1e-6))
+            if self.distance <= TOLERANCE[self.precision] or self.form == "plain":
+                self.signature = hashlib.sha256(output.detach().cpu().numpy().tobytes()).hexdigest()[:12]
+                return
+            self._reject(f"the {self.form} {precision} U-Net: it is {self.distance:.1%} off fp32")
+            del self._tiles  # The next form needs its memory.
+
+    def _reject(self, reason: str) -> None:
+        log.warning("not using %s", reason)
+        self.rejected.append(reason)
+
+    def _fused(self, precision: str, rows: int) -> dict[int, Program]:
+        tuned = Tuned(self._unet, devices.DTYPES[precision])
+        if self.device.type == "cpu":
+            return {rows: tuned}
+        return {size: CudaGraph(tuned, *self._probe(size)) for size in {rows, 1}}
+
+    def _compiled(self, precision: str, rows: int) -> dict[int, Program]:
+        sizes = [rows, TILES_PER_BATCH] if rows == 1 and self.flop < LARGE_TILE_UP_TO_FLOP else [rows]
+        return dict(compiler.libraries(self.checkpoint, devices.DTYPES[precision], sizes))
+
+    def _largest_safe_tiles(self, build: Callable[[int], dict[int, Program]], tile: int) -> Tiles:
+        """Halve the base tile until a row's bits depend neither on its position nor on its neighbours."""
+        while True:
+            programs = build(tile)
+            if tile == 1 or keeps_rows_apart(programs[tile], *self._probe(tile)):
+                return self._keep_bit_equal(programs, tile)
+            self._reject(f"tiles of {tile} in the {self.form} U-Net: a row's bits depend on its position or neighbours")
+            del programs  # The next size needs their memory.
+            tile //= 2
+
+    def _keep_bit_equal(self, programs: dict[int, Program], tile: int) -> Tiles:
+        """Use further tile sizes, and lanes, only where they give the very bits of the base tile."""
+        base = Tiles({tile: programs[tile]})
+        can_use_lanes = isinstance(programs[tile], compiler.Library)  # In Python, lanes would queue for the GIL.
+        lanes = torch.get_num_threads() if can_use_lanes else 1
+        if len(programs) == 1 and lanes == 1:
+            return base
+        x, condition = self._probe(max(programs) * min(lanes, 2))
+        expected = base(x, condition)
+
+        def is_bit_equal(size: int, lanes: int = 1) -> bool:
+            alone = Tiles({size: programs[size]})
+            output = alone.in_lanes(lanes, x, condition) if lanes > 1 else alone(x, condition)
+            return same_bits(output, expected)
+
+        equal = {size: programs[size] for size in programs if size == tile or is_bit_equal(size)}
+        return Tiles(equal, lanes if lanes > 1 and all(is_bit_equal(size, lanes) for size in equal) else 1)
+
+
+def _count_flop(unet: nn.Module, x: Tensor, condition: Tensor) -> float:
+    """The arithmetic of one row's convolutions."""
+    counts: list[int] = []
+
+    def count(conv: nn.Conv2d, _: object, output: Tensor) -> None:
+        counts.append(2 * conv.weight.numel() * output[0, 0].numel())
+
+    hooks = [module.register_forward_hook(count) for module in unet.modules() if isinstance(module, nn.Conv2d)]
+    unet(x, condition)
+    for hook in hooks:
+        hook.remove()
+    return sum(counts)

@@ -1,0 +1,1 @@
+"""Samplers as tables, and the one step that applies them to rows."""

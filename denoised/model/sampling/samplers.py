@@ -1,0 +1,113 @@
+"""The general samplers by name. Requests, cards and commands all take their names from `SAMPLERS`."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from denoised.jobs.card import StepRange
+from denoised.model.diffusion.schedule import Floats, NoiseLevel, Schedule
+from denoised.model.sampling import solvers
+from denoised.model.sampling import timesteps as grids
+from denoised.model.sampling.table import Table
+
+FITTED = "fitted"  # Its tables come from calibration, not from here.
+SAFE_SAMPLER = "dpmpp-sde"  # The default until calibration shows that the flow can be followed.
+FLOW_SAMPLER = "unipc"  # The best general one on the flow, which fitted tables are measured against.
+FEWEST_SMALL_STEPS, MOST_SMALL_STEPS = 100, 1000
+
+Solver = Callable[[Schedule, Floats], Table]
+
+
+@dataclass(frozen=True)
+class Descent:
+    """The way down that a table is wanted for."""
+
+    schedule: Schedule
+    steps: int
+    eta: float = 0.0
+    edit_start: float | None = None  # The timestep that an edit starts from.
+
+    @property
+    def start(self) -> float:
+        top = grids.top(self.schedule, self.steps)
+        return top if self.edit_start is None else min(self.edit_start, top)
+
+    @property
+    def timesteps_of_diffusers(self) -> Floats | None:
+        return grids.as_diffusers(self.schedule, self.steps) if self.edit_start is None else None
+
+
+@dataclass(frozen=True)
+class Sampler:
+    table: Callable[[Descent], Table]
+    default_steps: int | None  # None is the whole chain.
+    follows_flow: bool = False  # It adds no noise after the first.
+    needs_small_steps: bool = False  # In few steps, it adds noise faster than it can take it out.
+
+    def step_range(self, schedule: Schedule) -> StepRange:
+        chain = schedule.num_train_timesteps
+        default = self.default_steps or chain
+        if self.needs_small_steps:
+            return StepRange(min=FEWEST_SMALL_STEPS, default=default, max=max(chain, MOST_SMALL_STEPS))
+        return StepRange(min=1, default=min(default, chain), max=chain)
+
+
+def _ddpm(descent: Descent) -> Table:
+    schedule, timesteps = descent.schedule, descent.timesteps_of_diffusers
+    if timesteps is None or descent.steps < schedule.num_train_timesteps:
+        timesteps = grids.uniform(schedule, descent.steps, descent.start)
+    return solvers.ddpm(schedule, timesteps)
+
+
+def _ddim(descent: Descent) -> Table:
+    schedule, timesteps = descent.schedule, descent.timesteps_of_diffusers
+    if timesteps is None:
+        return solvers.ddim(schedule, grids.uniform(schedule, descent.steps, descent.start), descent.eta)
+    # diffusers lands each step one stride down, whichever timestep it evaluates next.
+    landings = timesteps - schedule.num_train_timesteps // descent.steps
+    final = 0.0 if schedule.set_alpha_to_one else schedule.sigma(0)
+    then = NoiseLevel(np.where(landings < 0, final, schedule.sigma(landings)))
+    return solvers.ddim(schedule, timesteps, descent.eta, then)
+
+
+def _on_karras_levels(solver: Solver) -> Callable[[Descent], Table]:
+    def table(descent: Descent) -> Table:
+        return solver(descent.schedule, grids.karras(descent.schedule, descent.steps, descent.start))
+
+    return table
+
+
+def _on_geometric_levels(solver: Solver, with_corrector: bool = False) -> Callable[[Descent], Table]:
+    """A corrector evaluates each level but the first twice."""
+
+    def table(descent: Descent) -> Table:
+        schedule, steps = descent.schedule, descent.steps
+        timesteps = grids.geometric(schedule, steps // 2 + 1 if with_corrector else steps, descent.start)
+        if with_corrector:
+            timesteps = np.repeat(timesteps, 2)[1 : steps + 1]
+        return solver(schedule, timesteps if schedule.continuous else timesteps.round())
+
+    return table
+
+
+SAMPLERS = {
+    "ddpm": Sampler(_ddpm, default_steps=None),
+    "ddim": Sampler(_ddim, default_steps=50, follows_flow=True),
+    "dpmpp": Sampler(_on_karras_levels(solvers.dpmpp), default_steps=20, follows_flow=True),
+    "dpmpp-sde": Sampler(_on_karras_levels(partial(solvers.dpmpp, eta=1.0)), default_steps=25),
+    "unipc": Sampler(_on_karras_levels(solvers.unipc), default_steps=15, follows_flow=True),
+    "langevin": Sampler(_on_geometric_levels(solvers.langevin), default_steps=300, needs_small_steps=True),
+    "sde": Sampler(_on_geometric_levels(solvers.sde), default_steps=300, needs_small_steps=True),
+    "pc": Sampler(_on_geometric_levels(solvers.pc, with_corrector=True), default_steps=300, needs_small_steps=True),
+}
+
+
+def follows_flow(name: str) -> bool:
+    return name == FITTED or SAMPLERS[name].follows_flow
+
+
+def general_table(schedule: Schedule, name: str, steps: int, eta: float = 0.0, start: float | None = None) -> Table:
+    """The named sampler's table of exactly `steps` evaluations, from the top or from timestep `start`."""
+    return SAMPLERS[name].table(Descent(schedule, steps, eta, start))

@@ -1,0 +1,1 @@
+"""Every Redis and RQ operation."""

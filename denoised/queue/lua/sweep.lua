@@ -1,0 +1,87 @@
+-- Housekeeping that every API and worker runs at each heartbeat: expire results, recover jobs, retire models.
+
+local MOST_PER_SWEEP = 1000
+local LOSSES_ALONE = FAIL_AFTER_LOSSES - ALONE_AFTER_LOSSES
+
+-- First, because a Redis that is out of memory lets a script write only once it has deleted.
+for _, id in ipairs(call('ZRANGEBYSCORE', key.expiring, 0, now, 'LIMIT', 0, MOST_PER_SWEEP)) do remove(id) end
+
+-- If nobody reached Redis for a while, lapsed leases say nothing about their workers.
+if call('EXISTS', key.pulse) == 0 then call('SET', key.reachable_since, now) end
+call('SET', key.pulse, 1, 'PX', math.ceil(LEASE_MS / 2))
+local reachable_since = tonumber(call('GET', key.reachable_since))
+local settled = now - reachable_since > LEASE_MS / 1000
+local recovered = {}
+
+local function reap(queue)
+  for _, execution in ipairs(call('ZRANGE', key.started(queue), 0, -1)) do
+    local job = call('EXISTS', key.lease(execution)) == 0 and load_job(execution:match('^[^:]*'))
+    if job == nil then call('ZREM', key.started(queue), execution) end
+    if job then
+      -- A living worker without the lease merely never heard that its claim went through.
+      local died = call('PTTL', key.worker(job.worker_name)) < LEASE_MS / 4
+      if died and call('HINCRBY', key.job(job.id), 'losses', 1) >= FAIL_AFTER_LOSSES then
+        end_job(job, 'failed', string.format('its worker died %d times while running it alone', LOSSES_ALONE))
+      else
+        hand_back(job, died)
+      end
+      count('recoveries')
+      recovered[#recovered + 1] = job.id
+    end
+  end
+end
+
+local function forget_dead_workers(version, queues)
+  for _, name in ipairs(call('HKEYS', key.rates(version))) do
+    if call('EXISTS', key.worker(name)) == 0 then
+      call('HDEL', key.rates(version), name)
+      call('SREM', key.all_workers, key.worker(name))
+      for _, queue in ipairs(queues) do call('SREM', key.workers_of(queue), key.worker(name)) end
+    end
+  end
+end
+
+local function model_of(version) return version:match('^(.*)@') end
+
+local function why_retired(version)
+  if live_workers(version) > 0 then return nil end
+  local unserved_since = math.max(call('ZSCORE', key.last_seen, version), reachable_since)  -- Downtime is excused.
+  for _, other in ipairs(call('ZRANGEBYSCORE', key.first_seen, 0, now - args.replaced_model_seconds)) do
+    if model_of(other) == model_of(version) and live_workers(other) > 0
+        and now - unserved_since > args.replaced_model_seconds then
+      return 'its model was replaced by ' .. other .. ', and no worker serves ' .. version .. ' any more'
+    end
+  end
+  if now - unserved_since > args.abandoned_model_seconds then
+    return 'no worker has served ' .. version .. ' for a day'
+  end
+end
+
+local function retire(version, queues, reason)
+  local budget = MOST_PER_SWEEP
+  for _, queue in ipairs(queues) do
+    for _, id in ipairs(call('ZRANGE', key.line(queue), 0, budget - 1)) do
+      end_job(load_job(id), 'failed', reason)
+      budget = budget - 1
+    end
+    if budget == 0 or call('EXISTS', key.started(queue)) == 1 then return end
+  end
+  for _, queue in ipairs(queues) do
+    call('SREM', key.all_queues, key.queue(queue))
+    call('DEL', key.tally(queue))
+  end
+  call('DEL', key.queues_of(version), key.offered(version))
+  call('HDEL', key.cards, version)
+  call('ZREM', key.first_seen, version)
+  call('ZREM', key.last_seen, version)
+end
+
+for _, version in ipairs(settled and call('HKEYS', key.cards) or {}) do
+  local queues = call('ZRANGE', key.queues_of(version), 0, -1)
+  for _, queue in ipairs(queues) do reap(queue) end
+  forget_dead_workers(version, queues)
+  local reason = why_retired(version)
+  if reason then retire(version, queues, reason) end
+end
+
+return recovered

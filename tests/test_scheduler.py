@@ -1,0 +1,135 @@
+"""The scheduler and the engine, with no process or Redis."""
+
+from collections import Counter
+from dataclasses import replace
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from denoised.jobs.request import ResolvedRequest
+from denoised.model import checkpoints
+from denoised.model.pipeline import Pipeline
+from denoised.pictures import png
+from denoised.queue.worker import Claim, ClaimLimits
+from denoised.worker.engine import Engine
+from denoised.worker.reports import make_report
+from denoised.worker.scheduler import Scheduler, claim_limits
+from denoised.worker.task import MALFORMED, Task
+from tests.pictures import file_of, quarters
+
+
+def task(group="a", n=1, scratch=None, **fields):
+    request = {"model": "m", "fingerprint": "f", "n": n, "seed": 0, "sampler": "ddpm", "steps": 10} | fields
+    claim = Claim("id", "execution", group, b"1", b"", "0" * n, False, scratch or {})
+    return Task(claim, ResolvedRequest(**request))
+
+
+def scheduler_of(batch, *tasks):
+    """With their conditions encoded."""
+    scheduler = Scheduler(batch)
+    for each in tasks:
+        each.recipe = object()
+        scheduler.add(each)
+    return scheduler
+
+
+def test_slots_go_round_the_keys_and_then_round_each_keys_jobs():
+    tasks = [task("a", 64), task("a", 64), task("a", 1), task("b", 64)]
+    shares = scheduler_of(12, *tasks).to_denoise()
+    assert [shares[each] for each in tasks] == [3, 2, 1, 6]
+
+
+def test_a_guided_image_takes_two_slots_and_runs_even_in_a_batch_of_one():
+    guided = task(n=64, guidance=2)
+    assert [scheduler_of(batch, guided).to_denoise()[guided] for batch in (1, 7, 8)] == [1, 3, 4]
+
+
+def test_a_dropped_task_gets_nothing_and_is_forgotten():
+    dropped, other = task(n=4), task(n=4)
+    scheduler, dropped.dropped = scheduler_of(8, dropped, other), True
+    assert scheduler.to_denoise() == {other: 4}
+    scheduler.forget_finished()
+    assert scheduler.tasks == [other]
+
+
+def test_encoding_and_decoding_take_a_batch_at_a_time():
+    running, large, small, *new = [task(n=8) for _ in range(9)]
+    scheduler = scheduler_of(4, running, large, small)
+    for each in new:
+        scheduler.add(each)
+    large.denoised, small.denoised = dict.fromkeys(range(8)), {0: None}
+    assert scheduler.to_encode() == new[:4]
+    assert scheduler.to_decode() == {large: 3, small: 1}
+    assert scheduler.to_denoise().keys() == {running, large, small}
+
+
+@given(
+    st.integers(1, 9),
+    st.lists(st.tuples(st.sampled_from("abc"), st.integers(1, 9), st.booleans()), min_size=1, max_size=9),
+)
+def test_no_batch_is_overfull_or_left_empty_and_no_task_starves(batch, shapes):
+    tasks = [task(group, n, guidance=2 if guided else None) for group, n, guided in shapes]
+    scheduler, served = scheduler_of(batch, *tasks), Counter()
+    wanted = sum(each.images_left * each.slots_per_image for each in tasks)
+    for _ in range(3 * len(tasks)):
+        shares = scheduler.to_denoise()
+        used = sum(images * each.slots_per_image for each, images in shares.items())
+        assert min(batch - 1, wanted) <= used <= max(batch, 2)
+        assert all(images <= each.images_left for each, images in shares.items())
+        served += shares
+    assert served.keys() == set(tasks)
+
+
+def test_a_worker_claims_two_batches_shared_among_keys_and_always_a_much_shorter_job():
+    assert claim_limits([], 8) == ({}, ClaimLimits(8, 16, 0))
+    assert claim_limits([task("a", 64)], 8) == ({"a": ClaimLimits(-56, -48, 160)}, ClaimLimits(4, 8, 0))
+    # Once short jobs fill it, the long one no longer lets further ones in.
+    known, _ = claim_limits([task("a", 64), *(task("a", 8) for _ in range(2)), task("b", 1)], 16)
+    assert known == {"a": ClaimLimits(-72, -64, 20), "b": ClaimLimits(7, 15, 2)}
+
+
+@pytest.fixture(scope="module")
+def pipeline(tiny):
+    return Pipeline.untuned(checkpoints.load(str(tiny)), batch=4)
+
+
+def engine_with(pipeline, *requests):
+    engine = Engine(pipeline)
+    tasks = [task(**{"fingerprint": pipeline.samplers.fingerprint} | request) for request in requests]
+    for each in tasks:
+        engine.scheduler.add(each)
+    return engine, *tasks
+
+
+def test_the_engine_finishes_a_short_job_among_a_long_one_and_counts_its_work(pipeline):
+    engine, long, short = engine_with(pipeline, {"n": 9, "steps": 5}, {"steps": 2})
+    assert [engine.turn() for _ in range(2)] == [False, True]
+    assert (len(short.decoded), short.work_left, long.work_left) == (1, 0, 45 - 6)
+    while engine.scheduler.tasks:
+        engine.turn()
+    assert ([index for index, _ in long.decoded], engine.totals["evaluations"]) == (list(range(9)), 47)
+
+
+def test_an_edit_with_no_steps_goes_through_in_batches_too(pipeline):
+    engine, edit = engine_with(pipeline, {"n": 9, "strength": 0, "scratch": {"source": file_of(quarters(8))}})
+    assert [engine.turn() and len(edit.decoded) for _ in range(3)] == [4, 8, 9]
+    assert (png.decode(make_report(edit, pipeline, 60).images[8]) == png.decode(file_of(quarters(8)))).all()
+
+
+@pytest.mark.parametrize("misfit", [{"fingerprint": "other"}, {"steps": 2000}, {"strength": 1}, {"label_pin": "1:a"}])
+def test_a_job_that_does_not_fit_its_model_fails_alone(pipeline, misfit):
+    engine, bad, good = engine_with(pipeline, misfit, {"steps": 1})
+    engine.turn()
+    assert (bad.error, len(good.decoded), engine.scheduler.tasks) == (MALFORMED, 1, [])
+
+
+def test_a_job_goes_on_from_its_saved_states_but_not_in_other_arithmetic(pipeline):
+    engine, first = engine_with(pipeline, {"n": 2})
+    for _ in range(3):
+        engine.turn()
+    saved = {f"state:{i}": state for i, state in make_report(first, pipeline, 60, hand_back=True).states.items()}
+    for signature, work_left in [(pipeline.signature, 12), ("other", 18)]:
+        engine, resumed = engine_with(replace(pipeline, signature=signature), {"n": 2, "scratch": saved})
+        engine.turn()
+        assert resumed.work_left == work_left
