@@ -1,0 +1,167 @@
+"""Draw in this process, with no server: the service's own checks, pipeline and pixels."""
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, Any, NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+from tqdm import tqdm
+
+from denoised.errors import UserError
+from denoised.jobs import edit_inputs
+from denoised.jobs.card import Card
+from denoised.jobs.request import EditRequest, GenerateRequest, ResolvedRequest
+from denoised.jobs.resolving import choose_card, resolve
+from denoised.jobs.validation import validate
+from denoised.model.cards import cards_of
+from denoised.model.codec import Decoded
+from denoised.model.loading import load_pipeline
+from denoised.model.pipeline import Pipeline, not_finite
+from denoised.model.sampling.row import Recipe
+from denoised.pictures import png, reading
+from denoised.settings import DEFAULT_MODEL, parse_model, read_settings
+
+PROGRESS_AFTER_SECONDS = 2
+
+Picture = Image.Image | str | os.PathLike[str] | bytes | IO[bytes]
+Noise = Tensor | np.ndarray
+
+
+def load(
+    model: str | os.PathLike[str] = DEFAULT_MODEL,
+    *,
+    device: str | torch.device | None = None,
+    precision: str | None = None,
+    compile: bool | None = None,
+) -> "Model":
+    """Load a folder, or a Hub id with an optional `@revision`. The options default to a worker's settings."""
+    settings = read_settings(device=device and str(device), precision=precision, compile=compile)
+    spec = parse_model(os.fspath(model))
+    return Model(spec.name, load_pipeline(spec.source, settings))
+
+
+class _Work(NamedTuple):
+    request: ResolvedRequest
+    recipe: Recipe
+    noise: Tensor | None
+
+    @property
+    def seeds(self) -> list[int]:
+        return [self.request.seed_of(index) for index in range(self.request.n)]
+
+    def progress_bar(self) -> tqdm:
+        steps = self.request.n * len(self.recipe.table)
+        return tqdm(total=steps, desc="drawing", unit="step", delay=PROGRESS_AFTER_SECONDS, leave=False)
+
+
+class Model:
+    """`fields` are those of a request to the service, such as `n`, `seed`, `label`, `sampler` and `steps`."""
+
+    def __init__(self, name: str, pipeline: Pipeline) -> None:
+        self._pipeline, self._cards = pipeline, cards_of(name, pipeline)
+
+    def __repr__(self) -> str:
+        card, pipeline = self.card, self._pipeline
+        return f"<denoised.Model {card.name!r}: {card.width}×{card.height}, {pipeline.precision} on {pipeline.device}>"
+
+    @property
+    def card(self) -> Card:
+        """Its size, classes, samplers and defaults, as `GET /v1/models` gives them."""
+        return self._cards[0]
+
+    @property
+    def noise_shape(self) -> tuple[int, int, int]:
+        """Of one image's starting noise."""
+        return self._pipeline.codec.state_shape
+
+    def generate(self, *, noise: Noise | None = None, **fields: Any) -> list[Image.Image]:
+        """New pictures. `noise`, (n, *noise_shape) of unit variance, replaces the seeds' starting noise."""
+        return self._draw(self._prepare(fields, noise=noise))
+
+    def edit(self, image: Picture, mask: Picture | None = None, **fields: Any) -> list[Image.Image]:
+        """Variations of `image`; with a `mask`, only the part of it that is white is repainted."""
+        if image is None:
+            raise UserError("an edit needs an image")
+        return self._draw(self._prepare(fields, image, mask))
+
+    def trajectory(
+        self, image: Picture | None = None, mask: Picture | None = None, *, noise: Noise | None = None, **fields: Any
+    ) -> Iterator[list[Image.Image]]:
+        """Each picture as the network estimates it after each step. The last are what `generate` or `edit` gives."""
+        return self._follow(self._prepare(fields, image, mask, noise))  # Prepared now, so that errors come now.
+
+    def _prepare(
+        self,
+        fields: dict[str, Any],
+        image: Picture | None = None,
+        mask: Picture | None = None,
+        noise: Noise | None = None,
+    ) -> _Work:
+        if image is None and mask is not None:
+            raise UserError("a mask needs an image")
+        start = None if noise is None else self._checked_noise(noise)
+        if start is not None and fields.get("n") is None:
+            fields = fields | {"n": len(start)}
+        asked = validate(GenerateRequest if image is None else EditRequest, fields)
+        if start is not None and asked.n != len(start):
+            raise UserError(f"n={asked.n}, but noise is for {len(start)} images; leave n out")
+        card, inputs = choose_card(self._cards, asked, None), dict[str, bytes]()
+        if image is not None and isinstance(asked, EditRequest):
+            mask_file = None if mask is None else _as_file(mask, "mask")
+            inputs, asked.repaint = edit_inputs.prepare(_as_file(image, "image"), mask_file, asked.repaint, card)
+        request = resolve(asked, card)
+        return _Work(request, self._pipeline.prepare(request, inputs), start)
+
+    def _checked_noise(self, noise: Noise) -> Tensor:
+        tensor = torch.as_tensor(noise).detach().float().contiguous()
+        if tensor.shape[-3:] != self.noise_shape or tensor.dim() > 4:
+            wanted = ", ".join(map(str, self.noise_shape))
+            raise UserError(f"noise has the shape {tuple(tensor.shape)}, and must have (n, {wanted})")
+        if not tensor.isfinite().all():
+            raise UserError("noise holds NaN or infinity")
+        return tensor.view(-1, *self.noise_shape)
+
+    def _draw(self, work: _Work) -> list[Image.Image]:
+        with work.progress_bar() as bar:
+            return self._images(work, self._pipeline.draw(work.recipe, work.seeds, work.noise, bar.update))
+
+    def _follow(self, work: _Work) -> Iterator[list[Image.Image]]:
+        pipeline = self._pipeline
+        rows = pipeline.begin(work.recipe, work.seeds, work.noise)
+        with work.progress_bar() as bar:
+            for stepped in pipeline.trajectory(rows, bar.update):
+                rows = stepped
+                if not rows[0].done:
+                    estimates = pipeline.codec.preview(torch.stack([row.estimate for row in rows]))
+                    yield [png.image_of(pixels) for pixels in estimates]
+        yield self._images(work, pipeline.codec.decode(torch.stack([row.x for row in rows])))
+
+    def _images(self, work: _Work, decoded: Decoded) -> list[Image.Image]:
+        """Each with the record that its PNG would have, unless the caller's noise means that none can be true."""
+        if not all(decoded.finite):
+            index = decoded.finite.index(False)
+            raise UserError(not_finite(index, work.request.seed_of(index)))
+        if work.noise is not None:
+            return [png.image_of(pixels) for pixels in decoded.pixels]
+        records = work.request.records(range(work.request.n), self._pipeline.precision, self._pipeline.device.type)
+        return [png.image_of(pixels, record) for pixels, record in zip(decoded.pixels, records, strict=True)]
+
+
+def _as_file(picture: Picture, name: str) -> reading.Source:
+    """So that every picture goes through the reader that uploads do."""
+    if isinstance(picture, Image.Image):
+        return io.BytesIO(reading.lossless_file(picture))
+    if isinstance(picture, bytes):
+        return io.BytesIO(picture)
+    if isinstance(picture, str | os.PathLike):
+        if not (path := Path(picture).expanduser()).is_file():
+            raise UserError(f"{name}={os.fspath(picture)!r} is not a file")
+        return path
+    if not hasattr(picture, "read"):
+        raise UserError(f"{name} must be a PIL image, a path, bytes or an open file, not {type(picture).__name__}")
+    return picture
