@@ -21,14 +21,15 @@ from denoised.jobs.validation import validate
 from denoised.model.cards import cards_of
 from denoised.model.codec import Decoded
 from denoised.model.loading import load_pipeline
-from denoised.model.pipeline import Pipeline, not_finite
+from denoised.model.pipeline import Pipeline, explain_not_finite
 from denoised.model.sampling.row import Recipe
+from denoised.model.sampling.samplers import FLOW_SAMPLER, follows_flow
 from denoised.pictures import png, reading
 from denoised.settings import DEFAULT_MODEL, parse_model, read_settings
 
 PROGRESS_AFTER_SECONDS = 2
 
-Picture = Image.Image | str | os.PathLike[str] | bytes | IO[bytes]
+PictureLike = Image.Image | str | os.PathLike[str] | bytes | IO[bytes]
 Noise = Tensor | np.ndarray
 
 
@@ -48,11 +49,8 @@ def load(
 class _Work(NamedTuple):
     request: ResolvedRequest
     recipe: Recipe
+    seeds: list[int]
     noise: Tensor | None
-
-    @property
-    def seeds(self) -> list[int]:
-        return [self.request.seed_of(index) for index in range(self.request.n)]
 
     def progress_bar(self) -> tqdm:
         steps = self.request.n * len(self.recipe.table)
@@ -83,14 +81,19 @@ class Model:
         """New pictures. `noise`, (n, *noise_shape) of unit variance, replaces the seeds' starting noise."""
         return self._draw(self._prepare(fields, noise=noise))
 
-    def edit(self, image: Picture, mask: Picture | None = None, **fields: Any) -> list[Image.Image]:
+    def edit(self, image: PictureLike, mask: PictureLike | None = None, **fields: Any) -> list[Image.Image]:
         """Variations of `image`; with a `mask`, only the part of it that is white is repainted."""
         if image is None:
             raise UserError("an edit needs an image")
         return self._draw(self._prepare(fields, image, mask))
 
     def trajectory(
-        self, image: Picture | None = None, mask: Picture | None = None, *, noise: Noise | None = None, **fields: Any
+        self,
+        image: PictureLike | None = None,
+        mask: PictureLike | None = None,
+        *,
+        noise: Noise | None = None,
+        **fields: Any,
     ) -> Iterator[list[Image.Image]]:
         """Each picture as the network estimates it after each step. The last are what `generate` or `edit` gives."""
         return self._follow(self._prepare(fields, image, mask, noise))  # Prepared now, so that errors come now.
@@ -98,8 +101,8 @@ class Model:
     def _prepare(
         self,
         fields: dict[str, Any],
-        image: Picture | None = None,
-        mask: Picture | None = None,
+        image: PictureLike | None = None,
+        mask: PictureLike | None = None,
         noise: Noise | None = None,
     ) -> _Work:
         if image is None and mask is not None:
@@ -115,10 +118,18 @@ class Model:
             mask_file = None if mask is None else _as_file(mask, "mask")
             inputs, asked.repaint = edit_inputs.prepare(_as_file(image, "image"), mask_file, asked.repaint, card)
         request = resolve(asked, card)
-        return _Work(request, self._pipeline.prepare(request, inputs), start)
+        seeds = [request.seed_of(index) for index in range(request.n)]
+        if start is not None and asked.seed is None:  # Each picture is then to depend on its noise alone.
+            seeds = [0] * request.n
+            if not (asked.sampler or asked.eta or follows_flow(request.sampler)) and FLOW_SAMPLER in card.samplers:
+                request = resolve(asked.model_copy(update={"sampler": FLOW_SAMPLER}), card)
+        return _Work(request, self._pipeline.prepare(request, inputs), seeds, start)
 
     def _checked_noise(self, noise: Noise) -> Tensor:
-        tensor = torch.as_tensor(noise).detach().float().contiguous()
+        if not isinstance(noise, Tensor | np.ndarray):
+            raise UserError(f"noise must be a tensor or an array, not {type(noise).__name__}")
+        given = torch.from_numpy(noise.copy()) if isinstance(noise, np.ndarray) else noise.detach()
+        tensor = given.cpu().float().contiguous().clone()  # The caller may change theirs during a trajectory.
         if tensor.shape[-3:] != self.noise_shape or tensor.dim() > 4:
             wanted = ", ".join(map(str, self.noise_shape))
             raise UserError(f"noise has the shape {tuple(tensor.shape)}, and must have (n, {wanted})")
@@ -145,14 +156,17 @@ class Model:
         """Each with the record that its PNG would have, unless the caller's noise means that none can be true."""
         if not all(decoded.finite):
             index = decoded.finite.index(False)
-            raise UserError(not_finite(index, work.request.seed_of(index)))
+            raise UserError(explain_not_finite(index, work.seeds[index]))
         if work.noise is not None:
             return [png.image_of(pixels) for pixels in decoded.pixels]
         records = work.request.records(range(work.request.n), self._pipeline.precision, self._pipeline.device.type)
-        return [png.image_of(pixels, record) for pixels, record in zip(decoded.pixels, records, strict=True)]
+        return [
+            png.saving_record(png.image_of(pixels, record))
+            for pixels, record in zip(decoded.pixels, records, strict=True)
+        ]
 
 
-def _as_file(picture: Picture, name: str) -> reading.Source:
+def _as_file(picture: PictureLike, name: str) -> reading.Source:
     """So that every picture goes through the reader that uploads do."""
     if isinstance(picture, Image.Image):
         return io.BytesIO(reading.lossless_file(picture))

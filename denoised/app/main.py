@@ -1,5 +1,6 @@
 """Assemble the application."""
 
+import json
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
@@ -10,8 +11,9 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, Response
 from fastapi.staticfiles import StaticFiles
 
-from denoised.app import downloads, jobs, problems, status, submitting
+from denoised.app import problems
 from denoised.app.guard import Guard
+from denoised.app.routes import downloads, jobs, status, submitting
 from denoised.app.service import Service
 from denoised.settings import Settings
 
@@ -55,15 +57,16 @@ def create_app(settings: Settings, only_models: Sequence[str] = ()) -> FastAPI:
             allow_headers=["*"],
             expose_headers=["Location", "Retry-After", "Content-Disposition"],
         )
-    _document_keys(app)
+    _complete_openapi(app)
     return app
 
 
-def _document_keys(app: FastAPI) -> None:
+def _complete_openapi(app: FastAPI) -> None:
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:
-        document = generate()
+        # The schema keeps its published name, which generated clients use.
+        document = json.loads(json.dumps(generate()).replace("ResolvedRequest", "Order"))
         document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
         document["security"] = [{"key": []}, {}]
         return document

@@ -15,6 +15,7 @@ from denoised.jobs.job import StoredJob
 from denoised.queue.api import ApiQueue, Caller
 from denoised.queue.changes import ENDED, Changes
 from denoised.queue.scripts import Unreachable
+from denoised.results.redis_store import RedisStore
 from denoised.settings import Settings, parse_model
 
 log = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ class Service:
     def __init__(self, settings: Settings, only_models: Sequence[str] = ()) -> None:
         self._only_models = only_models  # Set where no other worker can ever join, to hide models served before.
         self.settings, self.keys, self.queue = settings, Keys(settings.api_keys), ApiQueue(settings)
-        self.changes = Changes(self.queue.redis)
+        self.changes, self.results = Changes(self.queue.redis), RedisStore(self.queue)
         first_model = parse_model(settings.models[0]).name if "models" in settings.model_fields_set else None
         self.default_model = settings.default_model or first_model
         self._cards: list[Card] = []

@@ -104,9 +104,11 @@ def evaluate(
     from denoised.model.cards import card_of
     from denoised.model.loading import load_pipeline
     from denoised.model.runtime.devices import explain_out_of_memory
+    from denoised.model.sampling.samplers import check_name
     from denoised.settings import parse_model, read_settings
 
     asked = validate(GenerateRequest, {"sampler": sampler, "steps": steps, "guidance": guidance})
+    check_name(sampler, "bad flag", allow_fitted=True)
     spec = parse_model(model)
     pipeline = load_pipeline(spec.source, read_settings())
     request = resolve(asked, card_of(spec.name, pipeline.samplers))  # The very defaults that a caller would get.

@@ -12,9 +12,11 @@ if TYPE_CHECKING:
 
 
 def print_calibration(calibration: "Calibration", path: Path, own_sampler: str | None, flow_is_safe: bool) -> None:
+    from denoised.model.sampling.samplers import FLOW_SAMPLER
+
     table = Table("steps", "sampler", "fidelity, dB", "worst of 32", "detail", title="On seeds that were not fitted")
     for steps, fit in calibration.fits.items():
-        for name, quality in (("fitted", fit.quality), ("unipc", fit.general)):
+        for name, quality in (("fitted", fit.quality), (FLOW_SAMPLER, fit.general)):
             table.add_row(str(steps), name, f"{quality.fidelity:.1f}", f"{quality.worst:.1f}", f"{quality.detail:.2f}")
         table.add_section()
     Console().print(table)

@@ -23,7 +23,7 @@ from denoised.jobs.request import ResolvedRequest
 from denoised.model import codec
 from denoised.model.checkpoints import Checkpoint
 from denoised.model.networks.denoiser import plain
-from denoised.model.pipeline import Pipeline, not_finite
+from denoised.model.pipeline import Pipeline, explain_not_finite
 from denoised.pictures import png
 
 log = logging.getLogger(__name__)
@@ -151,12 +151,12 @@ def _mean(values: Tensor) -> Estimate:
 
 
 def _draw(pipeline: Pipeline, request: ResolvedRequest, count: int, labels: list[int] | None) -> Tensor:
-    """Seeds from 0, from −1 to 1 as their PNGs would hold them."""
+    """The pictures of seeds 0 to `count` − 1, rounded as in their PNGs, with values from −1 to 1."""
     recipe = pipeline.prepare(request, {})
     recipe = pipeline.recipe(recipe.table, recipe.guidance, labels)
     with Progress(console=Console(stderr=True), transient=True) as bar:
         task = bar.add_task("drawing", total=count * len(recipe.table))
         pixels, finite = pipeline.draw(recipe, range(count), progress=partial(bar.advance, task))
     if not all(finite):
-        raise UserError(not_finite(finite.index(False), seed=finite.index(False)))
+        raise UserError(explain_not_finite(finite.index(False), seed=finite.index(False)))
     return torch.from_numpy(png.signed_planes(pixels))

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 MAX_IMAGES = 256
 MAX_STEPS = 10_000
 SEEDS = 2**32
+FITTED = "fitted"  # The sampler whose tables come from calibration.
 
 Class = TypeVar("Class")
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -72,7 +73,7 @@ class GenerateRequest(BaseModel):
 
 
 class EditRequest(GenerateRequest):
-    strength: Share | None = Field(None, description="How much noise to add; 0.5 by default, 1 with a mask.")
+    strength: Share | None = Field(None, description="How much noise to add. The model's `defaults` has it.")
     repaint: Repaint | None = Field(None, description="Which part of the mask to repaint.")
     resample: Visits | None = Field(None, description="Evaluations at each noise level when inpainting.")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from denoised.errors import UserError
 from denoised.jobs.card import Card, FittedTable
-from denoised.jobs.request import SEEDS, EditRequest, GenerateRequest, ResolvedRequest
+from denoised.jobs.request import FITTED, SEEDS, EditRequest, GenerateRequest, ResolvedRequest
 
 INPAINTING_EVALUATIONS = 100  # Resampling brings short runs up to about this many.
 MOST_DEFAULT_RESAMPLES = 10
@@ -50,8 +50,8 @@ def resolve(request: GenerateRequest, card: Card) -> ResolvedRequest:
     guidance = _guidance(request, card)
     if table := _pinned_table(request, card):
         guidance = None if guidance is None else table.guidance
-    sampler, steps = ("fitted", table.steps) if table else _sampler_and_steps(request, card, guidance)
-    if sampler == "fitted" and not table:
+    sampler, steps = (FITTED, table.steps) if table else _sampler_and_steps(request, card, guidance)
+    if sampler == FITTED and not table:
         table = next((latest for latest in card.tables if latest.steps == steps), None)
     if request.eta and sampler != "ddim":
         raise UserError(f"eta={request.eta} applies to sampler 'ddim' only, not to {sampler!r}")
@@ -73,7 +73,7 @@ def resolve(request: GenerateRequest, card: Card) -> ResolvedRequest:
 
 def _pinned_table(request: GenerateRequest, card: Card) -> FittedTable | None:
     """A table that does not fit the other fields is left from a request that has been changed since."""
-    if not request.table or request.sampler not in (None, "fitted") or isinstance(request, EditRequest):
+    if not request.table or request.sampler not in (None, FITTED) or isinstance(request, EditRequest):
         return None
     table = next((table for table in card.tables if table.id == request.table), None)
     if table is None:
@@ -87,13 +87,13 @@ def _sampler_and_steps(request: GenerateRequest, card: Card, guidance: float | N
     if sampler is None and request.eta:
         sampler = "ddim"
     elif sampler is None:
-        prefers_fitted = request.steps is not None or card.defaults.sampler == "fitted"
-        use_fitted = prefers_fitted and not misfit and "fitted" in card.samplers
-        sampler = "fitted" if use_fitted else card.defaults.general_sampler
+        prefers_fitted = request.steps is not None or card.defaults.sampler == FITTED
+        use_fitted = prefers_fitted and not misfit and FITTED in card.samplers
+        sampler = FITTED if use_fitted else card.defaults.general_sampler
     allowed = (card.steps | card.unsafe_samplers).get(sampler)
-    if allowed is None and sampler != "fitted":
+    if allowed is None and sampler != FITTED:
         raise UserError(f"sampler={sampler!r} is not offered by {card.name}; choose from {_listed(card.samplers)}")
-    if allowed is None or (sampler == "fitted" and misfit):
+    if allowed is None or (sampler == FITTED and misfit):
         raise UserError(f"sampler='fitted' {misfit}")
     if sampler in card.unsafe_samplers and request.steps is None and request.eta != 1:
         raise UserError(

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from denoised.errors import UserError
 from denoised.jobs.request import EditRequest, GenerateRequest
 
-Asked = TypeVar("Asked", bound=GenerateRequest)
+Fields = TypeVar("Fields", bound=GenerateRequest)
 
 _ADVICE = {
     **dict.fromkeys(("prompt", "negative_prompt", "text", "inputs"), "the model takes no text"),
@@ -23,7 +23,7 @@ _ADVICE = {
 }
 
 
-def validate(kind: type[Asked], fields: Mapping[str, Any]) -> Asked:
+def validate(kind: type[Fields], fields: Mapping[str, Any]) -> Fields:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

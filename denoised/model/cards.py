@@ -8,7 +8,7 @@ from denoised.model.sampling.samplers import follows_flow
 
 
 def cards_of(name: str, pipeline: Pipeline) -> list[Card]:
-    """One for each fingerprint that it draws under, today's first."""
+    """One for each fingerprint that it draws under, the current one first."""
     current, *earlier = (card_of(name, samplers) for samplers in pipeline.samplers_by_fingerprint.values())
     current.earlier_fingerprints = [card.fingerprint for card in earlier]
     served = {"workers": 1, "precisions": [pipeline.precision]}
@@ -18,9 +18,10 @@ def cards_of(name: str, pipeline: Pipeline) -> list[Card]:
 def card_of(name: str, samplers: SamplerSet) -> Card:
     checkpoint, calibration = samplers.checkpoint, samplers.calibration
     steps, unsafe = dict(samplers.step_ranges), {}
-    for sampler in [] if samplers.flow_is_safe else filter(follows_flow, samplers.step_ranges):
-        if sampler != checkpoint.metadata.sampler:  # The one that the model's owner has named stays.
-            unsafe[sampler] = steps.pop(sampler)
+    if not samplers.flow_is_safe:
+        for sampler in filter(follows_flow, samplers.step_ranges):
+            if sampler != checkpoint.metadata.sampler:  # The one that the model's owner has named stays.
+                unsafe[sampler] = steps.pop(sampler)
     counts = samplers.fitted_steps
     fitted = Fitted(steps=counts, guidance=calibration.guidance) if calibration and counts else None
     channels, height, width = checkpoint.shape

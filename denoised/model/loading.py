@@ -9,6 +9,7 @@ from denoised.model.runtime import devices
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.sampling import fitted
 from denoised.model.sampling.sampler_set import SamplerSet
+from denoised.model.sampling.samplers import check_name
 from denoised.settings import Settings
 
 
@@ -19,7 +20,9 @@ def load_pipeline(source: str, settings: Settings) -> Pipeline:
 
 def load_runner(source: str, settings: Settings) -> ModelRunner:
     device = devices.visible(settings.device)[0]
-    return ModelRunner(checkpoints.load(source), device, settings.precision, settings.compile)
+    checkpoint = checkpoints.load(source)
+    check_name(checkpoint.metadata.sampler, "denoised.json", allow_fitted=False)
+    return ModelRunner(checkpoint, device, settings.precision, settings.compile)
 
 
 def pipeline_around(runner: ModelRunner) -> Pipeline:

@@ -11,14 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from denoised.jobs.request import ResolvedRequest, evaluations_per_step
+from denoised.jobs.request import FITTED, ResolvedRequest, evaluations_per_step
 from denoised.model.checkpoints import Checkpoint
 from denoised.model.codec import Codec, Decoded, PixelCodec
 from denoised.model.networks.denoiser import Denoiser, plain
 from denoised.model.sampling.first_version import first_sampler_sets
 from denoised.model.sampling.row import Recipe, Row, begin
 from denoised.model.sampling.sampler_set import SamplerSet
-from denoised.model.sampling.samplers import FITTED
 from denoised.model.sampling.step import step
 from denoised.model.sampling.table import Table
 from denoised.pictures import png
@@ -46,11 +45,11 @@ class Pipeline:
 
     @cached_property
     def codec(self) -> Codec:
-        return PixelCodec(self.checkpoint.shape, self.checkpoint.metadata.bit_depth, self.device)
+        return PixelCodec(self.checkpoint.state_shape, self.checkpoint.metadata.bit_depth, self.device)
 
     @cached_property
     def samplers_by_fingerprint(self) -> dict[str, SamplerSet]:
-        """Today's first."""
+        """The current version, then the earlier ones."""
         return {each.fingerprint: each for each in (self.samplers, *first_sampler_sets(self.samplers))}
 
     def prepare(self, request: ResolvedRequest, inputs: Mapping[str, bytes]) -> Recipe:
@@ -136,12 +135,12 @@ def _table(samplers: SamplerSet, request: ResolvedRequest) -> Table:
         eta=request.eta or 0.0,
         strength=request.strength,
         visits=request.resample or 1,
-        guided=request.guidance_scale != 1,
+        guided=evaluations_per_step(request.guidance_scale) > 1,
         fitted_id=request.table,
     )
 
 
-def not_finite(index: int, seed: int) -> str:
+def explain_not_finite(index: int, seed: int) -> str:
     return (
         f"the network gave NaN or infinity for image {index} (seed {seed});"
         " if it keeps doing so, serve the model with DENOISED_PRECISION=fp32"

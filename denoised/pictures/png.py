@@ -14,26 +14,37 @@ TEXT_KEY = "denoised"
 TEXT_FORMAT = 1
 
 
-def image_of(pixels: np.ndarray, provenance: dict[str, Any] | None = None) -> Image.Image:
+def image_of(pixels: np.ndarray, record: dict[str, Any] | None = None) -> Image.Image:
     """As Pillow would open their PNG."""
     picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    if provenance:
-        picture.info[TEXT_KEY] = json.dumps({"format": TEXT_FORMAT, **provenance})
+    if record:
+        picture.info[TEXT_KEY] = json.dumps({"format": TEXT_FORMAT, **record})
     return picture
 
 
-def encode(pixels: np.ndarray, provenance: dict[str, Any] | None = None) -> bytes:
-    return file_of(image_of(pixels, provenance))
+def encode(pixels: np.ndarray, record: dict[str, Any] | None = None) -> bytes:
+    return file_of(image_of(pixels, record))
 
 
 def file_of(picture: Image.Image) -> bytes:
     """With the picture's record, profile and orientation."""
-    file, text = io.BytesIO(), PngImagePlugin.PngInfo()
+    file = io.BytesIO()
+    # On photographs, searching for repeats takes longer and saves nothing over run lengths.
+    picture.save(file, "PNG", pnginfo=_text_of(picture), exif=picture.info.get("exif"), compress_type=zlib.Z_RLE)
+    return file.getvalue()
+
+
+def saving_record(picture: Image.Image) -> Image.Image:
+    """Make the picture's own `save` write its record into a PNG."""
+    picture.encoderinfo = {"pnginfo": _text_of(picture)}
+    return picture
+
+
+def _text_of(picture: Image.Image) -> PngImagePlugin.PngInfo:
+    text = PngImagePlugin.PngInfo()
     if TEXT_KEY in picture.info:
         text.add_text(TEXT_KEY, picture.info[TEXT_KEY])
-    # On photographs, searching for repeats takes longer and saves nothing over run lengths.
-    picture.save(file, "PNG", pnginfo=text, exif=picture.info.get("exif"), compress_type=zlib.Z_RLE)
-    return file.getvalue()
+    return text
 
 
 def decode(png: bytes) -> np.ndarray:

@@ -4,7 +4,6 @@ import asyncio
 import json
 import secrets
 from collections.abc import Mapping
-from contextlib import suppress
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -69,7 +68,7 @@ class ApiQueue:
         card: Card,
         owner: str,
         inputs: Mapping[str, bytes],
-        replay: Idempotency | None,
+        idempotency: Idempotency | None,
     ) -> StoredJob:
         stored = RQJob.create(
             "denoised.draw",  # A label only: workers never call what a payload names.
@@ -99,52 +98,35 @@ class ApiQueue:
             job["table"] = request.table
         if request.precision:
             job |= {"precision": request.precision, "precision_asked": 1}
-        if replay:
-            job |= {"replay": f"{owner}:{replay.key}", "digest": replay.request}
+        if idempotency:
+            job |= {"replay": f"{owner}:{idempotency.key}", "digest": idempotency.request}
         limits = self._settings.model_dump(include={"max_queued_per_key", "max_queued", "max_stored_bytes"})
         limits["several_keys"] = len(self._settings.api_keys) > 1
-        outcome, *rest = await self._run("submit", payload, *inputs.values(), job=job, inputs=[*inputs], **limits)
+        outcome, *rest = await self.run("submit", payload, *inputs.values(), job=job, inputs=[*inputs], **limits)
         if outcome != b"accepted":
             raise Refused(outcome.decode(), *rest)
         return StoredJob.model_validate_json(rest[0])
 
-    async def replayed(self, owner: str, replay: Idempotency) -> StoredJob | None:
-        reply = await self._run("replay", replay=f"{owner}:{replay.key}", digest=replay.request)
+    async def replayed(self, owner: str, idempotency: Idempotency) -> StoredJob | None:
+        reply = await self.run("replay", replay=f"{owner}:{idempotency.key}", digest=idempotency.request)
         return StoredJob.model_validate_json(reply) if reply else None
 
     async def read(self, job_id: str, caller: Caller) -> StoredJob:
-        return StoredJob.model_validate_json(await self._on_job("read", job_id, caller))
+        return StoredJob.model_validate_json(await self.run_on_job("read", job_id, caller))
 
     async def page(self, owner: str, limit: int, before: float | None) -> list[StoredJob]:
         cursor = None if before is None else repr(before)
         return [
-            StoredJob.model_validate_json(j) for j in await self._run("list", owner=owner, limit=limit, before=cursor)
+            StoredJob.model_validate_json(j) for j in await self.run("list", owner=owner, limit=limit, before=cursor)
         ]
 
-    async def download(
-        self, job_id: str, caller: Caller, index: int | None = None
-    ) -> tuple[StoredJob, list[bytes | None]]:
-        """One image, or all those of a job that has ended."""
-        record, *pngs = await self._on_job("download", job_id, caller, index=index)
-        return StoredJob.model_validate_json(record), pngs
-
-    async def mark_delivered(self, job_id: str, index: int | None = None) -> None:
-        """A job whose images have all been delivered may be evicted. If this is lost, it merely stays."""
-        with suppress(scripts.Unreachable):
-            await self._run("delivered", id=job_id, index=index)
-
-    async def preview(self, job_id: str, caller: Caller) -> tuple[StoredJob, bool, list[bytes | None]]:
-        """Each image or its latest estimate, and whether those are current. Asking starts the previews."""
-        record, current, *pngs = await self._on_job("preview", job_id, caller)
-        return StoredJob.model_validate_json(record), bool(current), pngs
-
     async def cancel(self, job_id: str, caller: Caller, *, remove: bool = False) -> StoredJob:
-        return StoredJob.model_validate_json(await self._on_job("cancel", job_id, caller, remove=remove))
+        return StoredJob.model_validate_json(await self.run_on_job("cancel", job_id, caller, remove=remove))
 
     async def cards(self) -> list[Card]:
         """Live versions first, the newest leading; then the rest, by when a worker last served them."""
         ranked = []
-        for stored, workers, offers, first_seen, last_seen in await self._run("cards"):
+        for stored, workers, offers, first_seen, last_seen in await self.run("cards"):
             offered = [Card.model_validate_json(text) for _, text in sorted(offers)]
             card = (
                 merged(offered) if offered else Card.model_validate_json(stored).model_copy(update={"precisions": []})
@@ -154,19 +136,19 @@ class ApiQueue:
         return [card for _, card in sorted(ranked, key=itemgetter(0), reverse=True)]
 
     async def statistics(self) -> dict[str, Any]:
-        return json.loads(await self._run("statistics"))
+        return json.loads(await self.run("statistics"))
 
     async def sweep(self) -> None:
         """Take jobs back from dead workers."""
-        scripts.log_swept(await self._run("sweep", **scripts.sweep_arguments(self._settings)))
+        scripts.log_swept(await self.run("sweep", **scripts.sweep_arguments(self._settings)))
 
-    async def _on_job(self, script: str, job_id: str, caller: Caller, **values: Any) -> Any:
-        reply = await self._run(script, id=job_id, owner=caller.owner, token=caller.token, **values)
+    async def run_on_job(self, script: str, job_id: str, caller: Caller, **values: Any) -> Any:
+        reply = await self.run(script, id=job_id, owner=caller.owner, token=caller.token, **values)
         if reply is None:
             raise NoSuchJob
         return reply
 
-    async def _run(self, script: str, *files: bytes, **values: Any) -> Any:
+    async def run(self, script: str, *files: bytes, **values: Any) -> Any:
         if script not in self._scripts:
             self._scripts[script] = self.redis.register_script(scripts.source(script, self._settings.lease_seconds))
         with scripts.reaching_redis():

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from denoised.model.networks.architecture import Architecture
 from denoised.model.networks.unet import UNet
+from denoised.model.networks.unet_config import Architecture
 from denoised.training.trainer import Conditioned
 
 # For what is not counted: the backward pass's own tensors, the libraries' workspaces, and fragmentation.

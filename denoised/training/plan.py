@@ -12,7 +12,7 @@ from denoised.data.dataset import Dataset
 from denoised.errors import UserError
 from denoised.model.checkpoints import Checkpoint, Metadata
 from denoised.model.diffusion.schedule import Process, Schedule
-from denoised.model.networks.architecture import Architecture
+from denoised.model.networks.unet_config import Architecture
 from denoised.model.runtime.devices import native_precision
 from denoised.model.sampling.samplers import SAFE_SAMPLER
 from denoised.model.sampling.timesteps import HIGHEST_SIGMA

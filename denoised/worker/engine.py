@@ -10,7 +10,8 @@ from collections import Counter
 
 import torch
 
-from denoised.model.pipeline import Pipeline, not_finite
+from denoised.model.pipeline import Pipeline, explain_not_finite
+from denoised.model.runtime.devices import is_out_of_memory
 from denoised.model.sampling.row import restore
 from denoised.worker.scheduler import Scheduler
 from denoised.worker.task import MALFORMED, Task
@@ -47,6 +48,9 @@ class Engine:
         except (ValueError, KeyError, OSError) as error:
             log.error("job %r does not fit its model: %r", task.claim.id, error)
             task.error = MALFORMED
+        except (RuntimeError, MemoryError) as error:
+            task.lacks_memory = is_out_of_memory(error)  # Or it would come first in every turn, and stop the others.
+            raise
 
     def _denoise(self, images: Counter[Task]) -> int:
         """The images that began first go first, so that they finish one after another. Returns the evaluations."""
@@ -82,7 +86,7 @@ class Engine:
             if finite:
                 task.decoded.append((index, pixels))
             else:
-                task.error = not_finite(index, task.request.seed_of(index))
+                task.error = explain_not_finite(index, task.request.seed_of(index))
             del task.denoised[index]
         return len(picked)
 

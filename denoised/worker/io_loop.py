@@ -89,7 +89,7 @@ class IOLoop:
         all_due = time.monotonic() - self._reported_at >= REPORT_SECONDS
         if all_due:
             self._reported_at = time.monotonic()
-        self._report([task for task in self.held if all_due or task.has_news])
+        self._report([task for task in self.held if all_due or task.has_results])
 
     def _claim(self, model: ServedModel) -> None:
         if any(task.runs_alone for task in self.held):
@@ -140,7 +140,7 @@ class IOLoop:
 
     def _hand_back_all_but(self, kept: Task) -> None:
         while len(self.held) > 1 and not self._stopping:
-            self.busy_since = time.monotonic()  # Waiting for Redis is no hang.
+            self.busy_since = time.monotonic()  # So that the watchdog does not take an outage for a hang.
             self._hand_back([task for task in self.held if task is not kept])
 
 

@@ -51,7 +51,7 @@ class Worker:
         self._turn_began: float | None = None
         self._failed_allocations = 0
         self._resized_at = 0.0
-        self._left = threading.Event()
+        self._stopped = threading.Event()
 
     def run(self) -> int:
         """Serve until SIGTERM or SIGINT, then hand every job back. Returns the exit status.
@@ -70,7 +70,7 @@ class Worker:
                     self._turn(engine)
         self._io_loop.stop()
         io_thread.join()
-        self._left.set()
+        self._stopped.set()
         heartbeat_thread.join()
         return int(self._failed_allocations >= OUT_OF_MEMORY_TRIES)
 
@@ -133,7 +133,7 @@ class Worker:
                 if reachable is not False:
                     log.warning("waiting for Redis: %s", error)
                 reachable = False
-            if self._left.wait(self._settings.heartbeat_seconds if reachable else RETRY_SECONDS):
+            if self._stopped.wait(self._settings.heartbeat_seconds if reachable else RETRY_SECONDS):
                 break
         with suppress(Unreachable):
             self._queue.sign_off()
@@ -145,7 +145,7 @@ class Worker:
             time.sleep(RETRY_SECONDS)
 
     def _watch_for_hangs(self) -> None:
-        while not self._left.wait(self._settings.heartbeat_seconds):
+        while not self._stopped.wait(self._settings.heartbeat_seconds):
             began = min(filter(None, (self._turn_began, self._io_loop.busy_since)), default=None)
             if began and time.monotonic() - began > self._settings.watchdog_seconds:
                 log.critical("a step has hung for %g s; exiting", self._settings.watchdog_seconds)

@@ -14,8 +14,8 @@ PREVIEW_SECONDS = 0.2
 
 
 def make_report(task: Task, pipeline: Pipeline, save_seconds: float, hand_back: bool = False) -> Report:
-    now = time.monotonic()
-    # Read in the order in which the engine moves an image on, so that one is seen twice rather than never.
+    now, hand_back = time.monotonic(), hand_back or task.lacks_memory
+    # The engine may move an image on meanwhile. One that is missed here is in the next report, or is drawn again.
     rows = {index: row for index, row in task.rows.copy().items() if row.step}
     error = task.error  # Before the images, so that those decoded before it are kept.
     _make_pngs(task, pipeline)

@@ -76,7 +76,7 @@ def _limits(held: list[Task], slots: float) -> ClaimLimits:
 
 
 def _work_of_last_to_fit(held: list[Task], capacity: int) -> int:
-    """Shortest first, so that only jobs of about a newcomer's own size or smaller can keep it out."""
+    """Fill the capacity with the shortest tasks first, and return the work left in the last one that takes part."""
     work = 0
     for task in sorted(held, key=lambda task: task.work_left):
         if capacity <= 0:

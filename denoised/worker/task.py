@@ -33,6 +33,7 @@ class Task:
         self.images_left = len(self.unstarted)  # To denoise.
         self.work_left = self.images_left * request.evaluations_per_image
         self.error: str | None = None
+        self.lacks_memory = False  # To encode its condition here, so it is handed back.
         self.last_served = 0
 
         # Written by the I/O thread.
@@ -44,12 +45,12 @@ class Task:
 
     @property
     def needs_engine(self) -> bool:
-        return not (self.dropped or self.error) and bool(self.images_left or self.denoised)
+        return not (self.dropped or self.error or self.lacks_memory) and bool(self.images_left or self.denoised)
 
     @property
-    def has_news(self) -> bool:
+    def has_results(self) -> bool:
         """Whether there is something to report that a caller may be waiting for."""
-        return bool(self.decoded or self.unsent or self.error)
+        return bool(self.decoded or self.unsent or self.error or self.lacks_memory)
 
     def put(self, index: int, row: "Row") -> None:
         """A row that has just begun, been restored or taken a step."""

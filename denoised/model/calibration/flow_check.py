@@ -24,7 +24,7 @@ PROBE_SIGMA = 0.05
 HIGHEST_ERROR = 0.7
 # An untrained network has that error with every sampler, which says nothing against the flow.
 FACTOR_OVER_SAFE_SAMPLER = 2
-SMALL_PIXELS = 64 * 64
+SMALL_PIXELS = 64 * 64  # Larger models get fewer seeds, since each costs more and varies less.
 
 
 def flow_is_safe(pipeline: Pipeline) -> bool:

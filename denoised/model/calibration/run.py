@@ -9,13 +9,13 @@ from rich.progress import Progress
 
 from denoised.files import prepare_to_write, write_whole
 from denoised.model.calibration.fitting import Fitter
+from denoised.model.calibration.flow_check import SMALL_PIXELS
 from denoised.model.checkpoints import Checkpoint
 from denoised.model.pipeline import Pipeline
 from denoised.model.runtime.devices import explain_out_of_memory
 from denoised.model.sampling import fitted
 from denoised.model.sampling.fitted import Calibration
 
-SMALL_PIXELS = 64 * 64
 SEEDS_IF_SMALL, SEEDS_IF_LARGE = 128, 32
 
 

@@ -24,6 +24,12 @@ class Checkpoint:
 
     @property
     def shape(self) -> tuple[int, int, int]:
+        """Of a picture: (channels, height, width)."""
+        return self.state_shape  # Every model that loads works on pixels.
+
+    @property
+    def state_shape(self) -> tuple[int, int, int]:
+        """Of what the network denoises."""
         return self.unet.config.image_shape
 
     @property

@@ -15,8 +15,8 @@ from denoised.model.checkpoints import hub, weights
 from denoised.model.checkpoints.checkpoint import Checkpoint
 from denoised.model.checkpoints.metadata import Metadata
 from denoised.model.diffusion.schedule import Schedule
-from denoised.model.networks.architecture import Architecture
 from denoised.model.networks.unet import UNet
+from denoised.model.networks.unet_config import Architecture
 
 log = logging.getLogger(__name__)
 

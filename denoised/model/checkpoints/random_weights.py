@@ -5,8 +5,8 @@ import torch
 from denoised.model.checkpoints.checkpoint import Checkpoint
 from denoised.model.checkpoints.metadata import Metadata
 from denoised.model.diffusion.schedule import Schedule
-from denoised.model.networks.architecture import Architecture
 from denoised.model.networks.unet import UNet
+from denoised.model.networks.unet_config import Architecture
 
 DEFAULT_ARCHITECTURE = Architecture(
     sample_size=32,

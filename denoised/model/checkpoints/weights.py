@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from denoised.errors import UserError
-from denoised.model.networks.architecture import Architecture
 from denoised.model.networks.unet import UNet
+from denoised.model.networks.unet_config import Architecture
 
 _OLD_ATTENTION_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 _FUSED, _PARTS = "to_qkv", ("to_q", "to_k", "to_v")

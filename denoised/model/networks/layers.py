@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from denoised.model.networks.architecture import Architecture
+from denoised.model.networks.unet_config import Architecture
 
 
 class Norm(nn.GroupNorm):

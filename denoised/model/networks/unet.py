@@ -4,7 +4,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from denoised.model.networks.architecture import Architecture
 from denoised.model.networks.layers import (
     Attention,
     Downsample,
@@ -14,6 +13,7 @@ from denoised.model.networks.layers import (
     Upsample,
     embedding_width,
 )
+from denoised.model.networks.unet_config import Architecture
 
 
 class ResolutionBlock(nn.Module):
@@ -128,7 +128,7 @@ class UNet(nn.Module):
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         """(N, C, H, W), (N, columns) -> (N, out_channels, H, W)."""
         x = self.conv_in(2 * x - 1 if self.config.center_input_sample else x)
-        # Asked for here, because the layout of a one-channel input is ambiguous.
+        # Fields for here, because the layout of a one-channel input is ambiguous.
         skips = [x := x.contiguous(memory_format=torch.channels_last)]
         for level in self.down_blocks:
             x = level(x, condition, skips)

@@ -63,13 +63,15 @@ class ModelRunner:
 
     def _probe(self, rows: int) -> tuple[Tensor, Tensor]:
         """Noise at timesteps across the process; the first rows are the same whatever `rows` is."""
-        noise = [torch.randn(self.checkpoint.shape, generator=torch.Generator().manual_seed(i)) for i in range(rows)]
+        noise = [
+            torch.randn(self.checkpoint.state_shape, generator=torch.Generator().manual_seed(i)) for i in range(rows)
+        ]
         last = self.checkpoint.schedule.last
         return torch.stack(noise).to(self.device), self._embed([last // (1 + i % 4) for i in range(rows)], [0] * rows)
 
     def _choose_form(self, precision: str, compiled: bool) -> None:
         self.flop = _count_flop(self._unet, *self._probe(1))
-        tile = devices.filling_rows(self.device, self.flop, math.prod(self.checkpoint.shape[1:]))
+        tile = devices.filling_rows(self.device, self.flop, math.prod(self.checkpoint.state_shape[1:]))
         probe = self._probe(2 if self.flop < LARGE_TILE_UP_TO_FLOP else 1)
         expected = self._unet(*probe)
         forms: list[tuple[str, str, Callable[[int], dict[int, Program]]]] = [

@@ -50,7 +50,7 @@ class Fit(BaseModel):
         return self.quality.fidelity > self.general.fidelity
 
     def table(self, checkpoint: Checkpoint) -> Table:
-        spectrum = spectrum_of(checkpoint.shape, checkpoint.device)
+        spectrum = spectrum_of(checkpoint.state_shape, checkpoint.device)
         mixes = [BandMix(spectrum, torch.tensor(mix.gains), torch.tensor(mix.offset)) for mix in self.mixes]
         return fitted_table(checkpoint, self.timesteps, mixes)
 

@@ -7,18 +7,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from denoised.errors import UserError
 from denoised.jobs.card import StepRange
+from denoised.jobs.request import FITTED
 from denoised.model.checkpoints import Checkpoint
 from denoised.model.sampling.fitted import Calibration, Fit
-from denoised.model.sampling.samplers import FITTED, FLOW_SAMPLER, SAFE_SAMPLER, SAMPLERS, follows_flow, general_table
+from denoised.model.sampling.samplers import FLOW_SAMPLER, SAFE_SAMPLER, SAMPLERS, follows_flow, general_table
 from denoised.model.sampling.table import NO_STEPS, Table, clipped, resampled
 
 # Raise this with any change to a general sampler's table, so that no accepted job is drawn by the new one.
 TABLES_VERSION = 2
 
 
-class FittedTable(NamedTuple):
+class GuidedFit(NamedTuple):
+    """A fit, and the guidance that it holds for."""
+
     fit: Fit
     guidance: float
 
@@ -29,8 +31,6 @@ class SamplerSet:
     def __init__(
         self, checkpoint: Checkpoint, calibrations: Sequence[Calibration] = (), flow_is_safe: bool = True
     ) -> None:
-        if (named := checkpoint.metadata.sampler) and named not in SAMPLERS:
-            raise UserError(f"denoised.json: sampler={named!r:.80} must be one of {', '.join(SAMPLERS)}")
         self.checkpoint, self.flow_is_safe = checkpoint, flow_is_safe
         self.calibrations = calibrations
         self.calibration = calibrations[0] if calibrations else None
@@ -42,13 +42,13 @@ class SamplerSet:
         return hashlib.sha256(repr((self.checkpoint.fingerprint, TABLES_VERSION)).encode()).hexdigest()[:16]
 
     @cached_property
-    def fitted_tables(self) -> dict[str, FittedTable]:
+    def fitted_tables(self) -> dict[str, GuidedFit]:
         """By id, the latest first: all that beat the general solver, replaced ones included."""
-        tables: dict[str, FittedTable] = {}
+        tables: dict[str, GuidedFit] = {}
         for calibration in self.calibrations:
             for fit in calibration.fits.values():
                 if fit.wins:
-                    tables.setdefault(fit.id, FittedTable(fit, calibration.guidance))
+                    tables.setdefault(fit.id, GuidedFit(fit, calibration.guidance))
         return tables
 
     @cached_property
@@ -109,6 +109,6 @@ class SamplerSet:
         table = general_table(schedule, sampler, steps, eta, start)
         table = resampled(schedule, table, visits) if visits > 1 else table
         # Guidance takes x₀ far out of range, where diffusers' mix of clipped x₀ and unclipped ε runs away.
-        if self._clips(sampler) or (guided and sampler in ("ddpm", "ddim")):
+        if self._clips(sampler) or (guided and SAMPLERS[sampler].clips_x0_alone):
             return clipped(table, schedule.clip)
         return table

@@ -6,13 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from denoised.errors import UserError
 from denoised.jobs.card import StepRange
+from denoised.jobs.request import FITTED
 from denoised.model.diffusion.schedule import Floats, NoiseLevel, Schedule
 from denoised.model.sampling import solvers
 from denoised.model.sampling import timesteps as grids
 from denoised.model.sampling.table import Table
 
-FITTED = "fitted"  # Its tables come from calibration, not from here.
 SAFE_SAMPLER = "dpmpp-sde"  # The default until calibration shows that the flow can be followed.
 FLOW_SAMPLER = "unipc"  # The best general one on the flow, which fitted tables are measured against.
 FEWEST_SMALL_STEPS, MOST_SMALL_STEPS = 100, 1000
@@ -21,8 +22,8 @@ Solver = Callable[[Schedule, Floats], Table]
 
 
 @dataclass(frozen=True)
-class Descent:
-    """The way down that a table is wanted for."""
+class TableRequest:
+    """What a sampler is asked to make a table for."""
 
     schedule: Schedule
     steps: int
@@ -41,10 +42,11 @@ class Descent:
 
 @dataclass(frozen=True)
 class Sampler:
-    table: Callable[[Descent], Table]
+    table: Callable[[TableRequest], Table]
     default_steps: int | None  # None is the whole chain.
     follows_flow: bool = False  # It adds no noise after the first.
     needs_small_steps: bool = False  # In few steps, it adds noise faster than it can take it out.
+    clips_x0_alone: bool = False  # As in diffusers, it follows `clip_sample` for x₀ but not for ε.
 
     def step_range(self, schedule: Schedule) -> StepRange:
         chain = schedule.num_train_timesteps
@@ -54,37 +56,37 @@ class Sampler:
         return StepRange(min=1, default=min(default, chain), max=chain)
 
 
-def _ddpm(descent: Descent) -> Table:
-    schedule, timesteps = descent.schedule, descent.timesteps_of_diffusers
-    if timesteps is None or descent.steps < schedule.num_train_timesteps:
-        timesteps = grids.uniform(schedule, descent.steps, descent.start)
+def _ddpm(wanted: TableRequest) -> Table:
+    schedule, timesteps = wanted.schedule, wanted.timesteps_of_diffusers
+    if timesteps is None or wanted.steps < schedule.num_train_timesteps:
+        timesteps = grids.uniform(schedule, wanted.steps, wanted.start)
     return solvers.ddpm(schedule, timesteps)
 
 
-def _ddim(descent: Descent) -> Table:
-    schedule, timesteps = descent.schedule, descent.timesteps_of_diffusers
+def _ddim(wanted: TableRequest) -> Table:
+    schedule, timesteps = wanted.schedule, wanted.timesteps_of_diffusers
     if timesteps is None:
-        return solvers.ddim(schedule, grids.uniform(schedule, descent.steps, descent.start), descent.eta)
+        return solvers.ddim(schedule, grids.uniform(schedule, wanted.steps, wanted.start), wanted.eta)
     # diffusers lands each step one stride down, whichever timestep it evaluates next.
-    landings = timesteps - schedule.num_train_timesteps // descent.steps
+    landings = timesteps - schedule.num_train_timesteps // wanted.steps
     final = 0.0 if schedule.set_alpha_to_one else schedule.sigma(0)
     then = NoiseLevel(np.where(landings < 0, final, schedule.sigma(landings)))
-    return solvers.ddim(schedule, timesteps, descent.eta, then)
+    return solvers.ddim(schedule, timesteps, wanted.eta, then)
 
 
-def _on_karras_levels(solver: Solver) -> Callable[[Descent], Table]:
-    def table(descent: Descent) -> Table:
-        return solver(descent.schedule, grids.karras(descent.schedule, descent.steps, descent.start))
+def _on_karras_levels(solver: Solver) -> Callable[[TableRequest], Table]:
+    def table(wanted: TableRequest) -> Table:
+        return solver(wanted.schedule, grids.karras(wanted.schedule, wanted.steps, wanted.start))
 
     return table
 
 
-def _on_geometric_levels(solver: Solver, with_corrector: bool = False) -> Callable[[Descent], Table]:
+def _on_geometric_levels(solver: Solver, with_corrector: bool = False) -> Callable[[TableRequest], Table]:
     """A corrector evaluates each level but the first twice."""
 
-    def table(descent: Descent) -> Table:
-        schedule, steps = descent.schedule, descent.steps
-        timesteps = grids.geometric(schedule, steps // 2 + 1 if with_corrector else steps, descent.start)
+    def table(wanted: TableRequest) -> Table:
+        schedule, steps = wanted.schedule, wanted.steps
+        timesteps = grids.geometric(schedule, steps // 2 + 1 if with_corrector else steps, wanted.start)
         if with_corrector:
             timesteps = np.repeat(timesteps, 2)[1 : steps + 1]
         return solver(schedule, timesteps if schedule.continuous else timesteps.round())
@@ -93,8 +95,8 @@ def _on_geometric_levels(solver: Solver, with_corrector: bool = False) -> Callab
 
 
 SAMPLERS = {
-    "ddpm": Sampler(_ddpm, default_steps=None),
-    "ddim": Sampler(_ddim, default_steps=50, follows_flow=True),
+    "ddpm": Sampler(_ddpm, default_steps=None, clips_x0_alone=True),
+    "ddim": Sampler(_ddim, default_steps=50, follows_flow=True, clips_x0_alone=True),
     "dpmpp": Sampler(_on_karras_levels(solvers.dpmpp), default_steps=20, follows_flow=True),
     "dpmpp-sde": Sampler(_on_karras_levels(partial(solvers.dpmpp, eta=1.0)), default_steps=25),
     "unipc": Sampler(_on_karras_levels(solvers.unipc), default_steps=15, follows_flow=True),
@@ -104,10 +106,17 @@ SAMPLERS = {
 }
 
 
+def check_name(name: str | None, where: str, allow_fitted: bool) -> None:
+    """For what can be refused before a model is compiled."""
+    names = [*SAMPLERS, FITTED] if allow_fitted else list(SAMPLERS)
+    if name is not None and name not in names:
+        raise UserError(f"{where}: sampler={name!r:.80} must be one of {', '.join(names)}")
+
+
 def follows_flow(name: str) -> bool:
     return name == FITTED or SAMPLERS[name].follows_flow
 
 
 def general_table(schedule: Schedule, name: str, steps: int, eta: float = 0.0, start: float | None = None) -> Table:
     """The named sampler's table of exactly `steps` evaluations, from the top or from timestep `start`."""
-    return SAMPLERS[name].table(Descent(schedule, steps, eta, start))
+    return SAMPLERS[name].table(TableRequest(schedule, steps, eta, start))

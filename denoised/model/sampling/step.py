@@ -15,7 +15,7 @@ from denoised.model.diffusion.forward import apply_readout
 from denoised.model.networks.denoiser import Denoiser
 from denoised.model.sampling.row import Row
 from denoised.model.sampling.spectrum import BandMix
-from denoised.model.sampling.table import Column
+from denoised.model.sampling.table import READOUT, Column
 
 
 def step(denoiser: Denoiser, rows: Sequence[Row]) -> list[Row]:
@@ -44,7 +44,7 @@ def predict(denoiser: Denoiser, rows: Sequence[Row], x: Tensor, weights: Tensor)
         [scale] = _per_row(np.array([[rows[i].recipe.guidance] for i in guided], dtype=np.float32), x)
         unconditioned = outputs[len(rows) :, : x.shape[1]]
         output = _put(output, guided, unconditioned + scale * (_take(output, guided) - unconditioned))
-    x0, epsilon = apply_readout(weights[: Column.A], x, output)
+    x0, epsilon = apply_readout(weights[READOUT], x, output)
     return x0.clamp_(-weights[Column.CLIP], weights[Column.CLIP]), epsilon, variance
 
 

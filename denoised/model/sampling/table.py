@@ -28,6 +28,9 @@ class Column(IntEnum):
     LEARNED_ROOT = 11
 
 
+READOUT = slice(Column.X0_FROM_X, Column.EPSILON_FROM_OUTPUT + 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Table:
     timesteps: Floats  # (steps,)
@@ -51,7 +54,7 @@ def tabulate(
     """Round float64 coefficients into a table. `weights` are named after `Column`s; the others are 0."""
     level = schedule.level(timesteps)
     columns = np.zeros((len(timesteps), len(Column)))
-    columns[:, : Column.A] = schedule.readout(level)
+    columns[:, READOUT] = schedule.readout(level)
     for name, values in {"a": level.a, "s": level.s, "clip": clip, **weights}.items():
         columns[:, Column[name.upper()]] = values
     history = np.asarray(estimates, dtype=np.float32).reshape(len(timesteps), -1)

@@ -1,8 +1,6 @@
 """A job's pictures: one, all on a sheet, all in a zip, or as they stand."""
 
 import asyncio
-import io
-import zipfile
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,14 +8,15 @@ from fastapi import APIRouter, Path, Request
 from fastapi.responses import Response
 from starlette.background import BackgroundTask
 
-from denoised.app.jobs import JobId
 from denoised.app.problems import Problem, documented
+from denoised.app.routes.jobs import JobId
 from denoised.app.service import service_of
 from denoised.jobs.job import StoredJob
 from denoised.jobs.request import MAX_IMAGES
 from denoised.pictures import png
 from denoised.queue.api import Caller
 from denoised.queue.changes import ENDED, PREVIEWED
+from denoised.results import packaging
 
 router = APIRouter(tags=["Pictures"], responses=documented(404, 409))
 
@@ -32,7 +31,7 @@ def _answers(media_type: str) -> dict[str, Any]:
 async def read_image(request: Request, job_id: JobId, index: Annotated[int, Path(ge=0)]) -> Response:
     """One image, as soon as it is done."""
     service = service_of(request)
-    job, [picture] = await service.queue.download(job_id, service.keys.reader(request), min(index, MAX_IMAGES))
+    job, [picture] = await service.results.download(job_id, service.keys.reader(request), min(index, MAX_IMAGES))
     if index >= len(job.ready):
         raise Problem(404, f"the job's images are numbered 0 to {len(job.ready) - 1}")
     if picture is None:
@@ -50,7 +49,7 @@ async def read_grid(request: Request, job_id: JobId) -> Response:
 async def read_zip(request: Request, job_id: JobId) -> Response:
     """The images of a job that has ended, each as `<seed>.png`."""
     job, pictures = await _all_images(request, job_id, service_of(request).keys.reader(request))
-    return _file(request, job, await asyncio.to_thread(_zip, job, pictures), f"{job.id}.zip")
+    return _file(request, job, await asyncio.to_thread(packaging.archive, job, pictures), f"{job.id}.zip")
 
 
 @router.get("/v1/jobs/{id}/preview.png", **_answers("image/png"))
@@ -59,10 +58,10 @@ async def read_preview(request: Request, job_id: JobId) -> Response:
     service = service_of(request)
     caller = service.keys.reader(request)
     with service.changes.watch(job_id, PREVIEWED, ENDED) as watch:
-        job, current, pictures = await service.queue.preview(job_id, caller)
+        job, current, pictures = await service.results.preview(job_id, caller)
         if not current:
             await watch.wait(PREVIEW_WAIT_SECONDS)
-            job, _, pictures = await service.queue.preview(job_id, caller)
+            job, _, pictures = await service.results.preview(job_id, caller)
     if known := next(filter(None, pictures), None):
         grey = png.decode(known)
         grey[:] = np.iinfo(grey.dtype).max // 2
@@ -70,34 +69,21 @@ async def read_preview(request: Request, job_id: JobId) -> Response:
         grey = png.quantise(np.full((card.height, card.width, card.channels), 0.5), card.bit_depth)
     else:
         raise _not_drawn(job, "there is nothing to preview")
-    sheet = await asyncio.to_thread(lambda: png.encode(png.sheet([png.decode(p) if p else grey for p in pictures])))
+    sheet = await asyncio.to_thread(packaging.preview, pictures, grey)
     return Response(sheet, headers={"Cache-Control": "no-store"}, media_type="image/png")
 
 
 async def grid_response(request: Request, job_id: str, caller: Caller) -> Response:
     job, pictures = await _all_images(request, job_id, caller)
-    sheet = pictures[0] if len(job.ready) == 1 else await asyncio.to_thread(_grid, job, pictures)
+    sheet = pictures[0] if len(job.ready) == 1 else await asyncio.to_thread(packaging.grid, job, pictures)
     return _file(request, job, sheet, f"{job.seed_of(0)}.png" if len(job.ready) == 1 else f"{job.id}.png")
 
 
 async def _all_images(request: Request, job_id: str, caller: Caller) -> tuple[StoredJob, dict[int, bytes]]:
-    job, pictures = await service_of(request).queue.download(job_id, caller)
+    job, pictures = await service_of(request).results.download(job_id, caller)
     if not any(pictures):
         raise _not_drawn(job, "the images are not drawn")
     return job, {index: picture for index, picture in enumerate(pictures) if picture}
-
-
-def _grid(job: StoredJob, pictures: dict[int, bytes]) -> bytes:
-    provenance = png.provenance(next(iter(pictures.values()))) | {"request": job.request}
-    return png.encode(png.sheet([png.decode(picture) for picture in pictures.values()]), provenance)
-
-
-def _zip(job: StoredJob, pictures: dict[int, bytes]) -> bytes:
-    file = io.BytesIO()
-    with zipfile.ZipFile(file, "w") as archive:
-        for index, picture in pictures.items():
-            archive.writestr(f"{job.seed_of(index)}.png", picture)
-    return file.getvalue()
 
 
 def _not_drawn(job: StoredJob, what: str) -> Problem:
@@ -108,5 +94,5 @@ def _file(request: Request, job: StoredJob, content: bytes, name: str, index: in
     """Once it is sent, image `index`, or else the whole job, counts as downloaded."""
     headers = {"Cache-Control": "private, max-age=3600", "Content-Disposition": f'inline; filename="{name}"'}
     media_type = "image/png" if name.endswith(".png") else "application/zip"
-    afterwards = BackgroundTask(service_of(request).queue.mark_delivered, job.id, index)
+    afterwards = BackgroundTask(service_of(request).results.mark_delivered, job.id, index)
     return Response(content, 200, headers, media_type, afterwards)

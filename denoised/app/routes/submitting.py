@@ -13,9 +13,9 @@ from fastapi.responses import Response
 
 from denoised.app import uploads
 from denoised.app.documents import job_response, job_url
-from denoised.app.downloads import grid_response
 from denoised.app.preferences import PREFER_PARAMETER, wait_seconds, wants_picture
 from denoised.app.problems import Problem, documented
+from denoised.app.routes.downloads import grid_response
 from denoised.app.service import service_of
 from denoised.app.uploads import Files
 from denoised.errors import UserError
@@ -23,7 +23,7 @@ from denoised.jobs.card import Card
 from denoised.jobs.job import Job, StoredJob
 from denoised.jobs.request import EditRequest, GenerateRequest
 from denoised.jobs.resolving import choose_card, resolve
-from denoised.jobs.validation import Asked, validate
+from denoised.jobs.validation import Fields, validate
 from denoised.queue.api import Caller, Idempotency, NoSuchJob, Refused
 from denoised.queue.scripts import Unreachable
 
@@ -43,14 +43,14 @@ _REFUSALS = {
 
 
 def _operation(media_type: str, schema: dict[str, Any], required: bool) -> dict[str, Any]:
-    replay = {"name": "Idempotency-Key", "in": "header", "schema": {"type": "string"}}
+    idempotency = {"name": "Idempotency-Key", "in": "header", "schema": {"type": "string"}}
     ended = {"model": Job, "description": "The job ended within the wait", "content": {"image/png": {}}}
     return {
         "status_code": 202,
         "response_model": Job,
         "responses": {200: ended} | documented(400, 404, 409, 429, 500, 504),
         "openapi_extra": {
-            "parameters": [PREFER_PARAMETER, replay],
+            "parameters": [PREFER_PARAMETER, idempotency],
             "requestBody": {"required": required, "content": {media_type: {"schema": schema}}},
         },
     }
@@ -77,7 +77,7 @@ async def edit(request: Request) -> Response:
         return await _accept(request, owner, _validate(request, EditRequest, fields), files)
 
 
-def _validate(request: Request, kind: type[Asked], fields: object) -> Asked:
+def _validate(request: Request, kind: type[Fields], fields: object) -> Fields:
     if request.query_params:
         raise UserError(f"{next(iter(request.query_params))!r:.80} belongs in the body, not in the URL")
     if not isinstance(fields, dict):
@@ -97,15 +97,15 @@ async def _card(request: Request, asked: GenerateRequest) -> Card:
 async def _accept(request: Request, owner: str, asked: GenerateRequest, files: Files | None) -> Response:
     service, caller = service_of(request), Caller(owner)
     as_picture, seconds = wants_picture(request), wait_seconds(request)
-    replay = await _replay(request, asked, files)
+    idempotency = await _idempotency(request, asked, files)
     # A repeat gets its job even if its model has been replaced since.
-    earlier = await service.queue.replayed(owner, replay) if replay else None
-    job = earlier or await _submit(request, owner, asked, files, replay)
+    earlier = await service.queue.replayed(owner, idempotency) if idempotency else None
+    job = earlier or await _submit(request, owner, asked, files, idempotency)
 
     waits = as_picture or seconds is not None
     if waits:
         seconds = service.settings.max_wait_seconds if seconds is None else seconds
-        job = await _wait(request, job, caller, seconds, patient=as_picture, cancel_on_hang_up=not replay)
+        job = await _wait(request, job, caller, seconds, patient=as_picture, cancel_on_hang_up=not idempotency)
     if as_picture:
         response = await _picture(request, job, caller)
     else:
@@ -115,14 +115,14 @@ async def _accept(request: Request, owner: str, asked: GenerateRequest, files: F
 
 
 async def _submit(
-    request: Request, owner: str, asked: GenerateRequest, files: Files | None, replay: Idempotency | None
+    request: Request, owner: str, asked: GenerateRequest, files: Files | None, idempotency: Idempotency | None
 ) -> StoredJob:
     card, inputs = await _card(request, asked), dict[str, bytes]()
     if files and isinstance(asked, EditRequest):
         inputs, asked.repaint = await uploads.prepare(files, asked.repaint, card)
     resolved = resolve(asked, card)
     try:
-        job = await service_of(request).queue.submit(secrets.token_hex(16), resolved, card, owner, inputs, replay)
+        job = await service_of(request).queue.submit(secrets.token_hex(16), resolved, card, owner, inputs, idempotency)
     except Refused as refusal:
         raise Problem(*_REFUSALS[refusal.reason], retry_after=refusal.seconds and min(refusal.seconds, 60)) from None
     log.info(
@@ -136,7 +136,7 @@ async def _submit(
     return job
 
 
-async def _replay(request: Request, asked: GenerateRequest, files: Files | None) -> Idempotency | None:
+async def _idempotency(request: Request, asked: GenerateRequest, files: Files | None) -> Idempotency | None:
     key = request.headers.get("idempotency-key", "").strip(' "')
     if not key:
         return None

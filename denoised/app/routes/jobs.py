@@ -44,11 +44,11 @@ async def list_jobs(
 ) -> Page:
     """The caller's own jobs, newest first."""
     service = service_of(request)
-    records = await service.queue.page(service.keys.owner(request), limit + 1, before)
+    jobs = await service.queue.page(service.keys.owner(request), limit + 1, before)
     following = None
-    if len(records) > limit:
-        following = f"{request.app.root_path}/v1/jobs?limit={limit}&before={records[limit - 1].created}"
-    return Page(jobs=[document(request, record) for record in records[:limit]], next=following)
+    if len(jobs) > limit:
+        following = f"{request.app.root_path}/v1/jobs?limit={limit}&before={jobs[limit - 1].created}"
+    return Page(jobs=[document(request, job) for job in jobs[:limit]], next=following)
 
 
 @router.post("/v1/jobs/{id}/cancel", response_model=Job)

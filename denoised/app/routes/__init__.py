@@ -1,0 +1,1 @@
+"""The HTTP routes, a router for each topic. `app.main` includes them."""

@@ -1,0 +1,1 @@
+"""Where a job's pictures are kept, and the forms in which they are handed out."""
