@@ -1,4 +1,4 @@
-"""Mixed jobs through random kills, freezes and restarts. Fails if one is lost, ends twice or differs."""
+"""Mixed jobs through random kills, pauses and restarts. Fails if one is lost, ends twice or differs."""
 
 import argparse
 import random
@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from tests import models
-from tests.deployment import Deployment, eventually, freeze, thaw
+from tests.deployment import Deployment, eventually, pause, resume
 
 SAMPLERS = [{}, {"sampler": "dpmpp", "steps": 6}, {"eta": 1, "steps": 10}, {"sampler": "ddpm", "steps": 20}]
 LONG = {"sampler": "ddpm", "steps": 1000}
@@ -18,7 +18,7 @@ LONG = {"sampler": "ddpm", "steps": 1000}
 
 class Saboteur:
     def __init__(self, deployment, model, chance):
-        self.chance, self.done, self.frozen = chance, Counter(), []
+        self.chance, self.done = chance, Counter()
         self.starters = {
             "Redis": deployment.start_redis,
             "API": lambda: deployment.start_api(self.port),
@@ -31,12 +31,12 @@ class Saboteur:
 
     def strike(self):
         name = self.chance.choice(list(self.processes))
-        fault, process = self.chance.choice(["kill", "freeze", "restart"]), self.processes[name]
+        fault, process = self.chance.choice(["kill", "pause", "restart"]), self.processes[name]
         self.done[f"{fault} {name.split()[0]}"] += 1
-        if fault == "freeze":
-            freeze(process)
+        if fault == "pause":
+            pause(process)
             time.sleep(self.chance.choice([0.5, 2, 7]))  # The longest outlasts a lease.
-            thaw(process)
+            resume(process)
         else:
             process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
             process.wait(40)

@@ -14,7 +14,7 @@ from fastapi import FastAPI
 
 from benchmarks import load
 from denoised.settings import DEFAULT_MODEL
-from tests.deployment import DENOISED, Client, Deployment, eventually, free_port, freeze, thaw
+from tests.deployment import DENOISED, Client, Deployment, eventually, free_port, pause, resume
 
 
 def bare_app():
@@ -49,10 +49,10 @@ def queue_up(api, jobs, **fields):
 def delivery():
     with trivial_service(max_stored_bytes=2**32) as (deployment, _, api, worker):
         for jobs, n in ((200, 64), (3000, 1)):
-            freeze(worker)
+            pause(worker)
             goal = count(deployment, "jobs:finished") + (queued := queue_up(api, jobs, n=n))
             began = time.perf_counter()
-            thaw(worker)
+            resume(worker)
             eventually(lambda: count(deployment, "jobs:finished") >= goal, 120)  # noqa: B023
             print(f"jobs of {n:2}: {queued * n / (time.perf_counter() - began):6.0f} images/s")
 

@@ -150,9 +150,9 @@ class Deployment:
         return "".join(process.log.read_text() for process in self.processes)
 
 
-def freeze(process):
+def pause(process):
     process.send_signal(signal.SIGSTOP)
 
 
-def thaw(process):
+def resume(process):
     process.send_signal(signal.SIGCONT)

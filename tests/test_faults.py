@@ -10,7 +10,7 @@ import rq
 
 from benchmarks import faults
 from tests import models
-from tests.deployment import eventually, freeze, thaw
+from tests.deployment import eventually, pause, resume
 from tests.rigged_worker import CURSED_REQUEST
 
 STEADY = {"n": 3, "seed": 5, "sampler": "ddpm", "steps": 160}
@@ -49,7 +49,7 @@ def test_a_lost_workers_job_resumes_elsewhere(deployment, api, tiny, undisturbed
 
     if fault == signal.SIGSTOP:
         ended = api.job(job)
-        thaw(first)
+        resume(first)
         deployment.await_log(first, f"job {job['id']} dropped")
         assert api.job(job) == ended
         assert not deployment.redis.exists(f"denoised:scratch:{job['id']}")
@@ -84,10 +84,10 @@ def test_a_redis_outage_loses_nothing_and_counts_against_nobody(deployment, api,
     assert {(job["status"], job["attempts"]) for job in map(api.ended, [running, *accepted])} == {("succeeded", 1)}
 
 
-def test_a_frozen_redis_gives_503(deployment, api, tiny):
-    freeze(deployment.redis_process)
+def test_a_paused_redis_gives_503(deployment, api, tiny):
+    pause(deployment.redis_process)
     assert api.get("/v1/jobs/anything").status_code == 503
-    thaw(deployment.redis_process)
+    resume(deployment.redis_process)
     assert api.get("/v1/jobs/anything").status_code == 404
 
 
@@ -137,7 +137,7 @@ def test_running_out_of_memory_outside_a_step_loses_no_job_either(deployment, ap
 
 def test_malformed_payloads_fail_alone_and_run_nothing(deployment, api, tiny, tmp_path):
     worker = deployment.start_worker(tiny)
-    freeze(worker)
+    pause(worker)
     damaged = [api.submit() for _ in range(3)]
     for job, payload in zip(damaged, [b"junk", zlib.compress(b"[1, 2, 3, {}]"), zlib.compress(b"7")], strict=True):
         deployment.redis.hset(f"rq:job:{job['id']}", "data", payload)
@@ -145,7 +145,7 @@ def test_malformed_payloads_fail_alone_and_run_nothing(deployment, api, tiny, tm
     foreign = queue.enqueue("os.mkdir", str(tmp_path / "ran"))
     queue.push_job_id("never-existed")
     sound = api.submit()
-    thaw(worker)
+    resume(worker)
     assert api.ended(sound)["status"] == "succeeded"
     assert {api.ended(job)["error"] for job in damaged} == {"its payload in the queue is malformed"}
     assert foreign.id not in queue.job_ids and not (tmp_path / "ran").exists()

@@ -10,13 +10,13 @@ from datetime import datetime
 import pytest
 from rq.job import Job
 
-from tests.deployment import Client, eventually, free_port, freeze, thaw
+from tests.deployment import Client, eventually, free_port, pause, resume
 
 
 def test_queued_work_is_capped_for_each_key_and_overall(deployment, tiny):
     api = deployment.start_api(key="a", api_keys="a,b", max_queued_per_key=100, max_queued=150)
     first, second = api.client, Client(api.client.base_url, "b")
-    freeze(deployment.start_worker(tiny))
+    pause(deployment.start_worker(tiny))
     job = first.submit(steps=100)
     refusals = [
         first.post("/v1/generate", json={"steps": 1}),
@@ -45,7 +45,7 @@ def test_under_pressure_only_downloaded_results_go(deployment, tiny):
 
 def test_one_key_cannot_take_all_the_storage(deployment, tiny):
     greedy = deployment.start_api(key="a", api_keys="a,b", max_stored_bytes=50_000).client
-    freeze(deployment.start_worker(tiny))
+    pause(deployment.start_worker(tiny))
     assert [greedy.post("/v1/generate").status_code for _ in range(20)][::19] == [202, 429]
     Client(greedy.base_url, "b").submit(n=4)
     assert greedy.post("/v1/generate", json={"n": 40}).status_code == 422
@@ -125,7 +125,7 @@ def test_more_waiting_clients_than_the_soft_file_limit_share_few_connections(dep
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     worker = deployment.start_worker(tiny)
-    freeze(worker)
+    pause(worker)
     jobs = [client.submit(steps=1) for _ in range(10)]
 
     async def ask(path):
@@ -139,7 +139,7 @@ def test_more_waiting_clients_than_the_soft_file_limit_share_few_connections(dep
         answers = asyncio.gather(*(ask(job["urls"][kind]) for job in jobs for kind in ("job", "events") * 25))
         await asyncio.sleep(2)
         connections = deployment.redis.info()["connected_clients"]
-        thaw(worker)
+        resume(worker)
         return connections, await answers
 
     connections, answers = asyncio.run(crowd())
