@@ -34,6 +34,7 @@ def test_a_job_from_post_to_pictures(client):
     times = [datetime.fromisoformat(job[f"{name}_at"]) for name in ("created", "started", "finished", "expires")]
     assert times == sorted(times)
     assert (times[3] - times[2]).total_seconds() == pytest.approx(24 * 3600)
+    assert (job["seeds"], job["grid_columns"]) == ([7, 8, 9, 10], 2)
 
     pictures = client.pictures(job)
     archive = zipfile.ZipFile(io.BytesIO(client.get(job["urls"]["zip"]).content))
@@ -120,13 +121,39 @@ def test_a_bad_request_gets_a_problem_and_queues_nothing(client, body, status, w
 
 
 values = st.none() | st.booleans() | st.integers(-2, 12) | st.floats() | st.text(max_size=5) | st.lists(st.none())
+any_fields = st.dictionaries(
+    st.sampled_from(["n", "seed", "steps", "eta", "label", "guidance", "sampler", "x"]), values
+)
+sound_fields = st.fixed_dictionaries(
+    {"n": st.integers(1, 3), "steps": st.integers(1, 4)},
+    optional={
+        "seed": st.integers(0, 2**32 - 1),
+        "label": st.integers(0, 2) | st.just("cat"),
+        "guidance": st.floats(0, 30),
+        "sampler": st.sampled_from(["ddpm", "ddim", "dpmpp", "dpmpp-sde", "unipc"]),
+    },
+)
 
 
-@given(st.dictionaries(st.sampled_from(["n", "seed", "steps", "eta", "label", "guidance", "sampler", "x"]), values))
-def test_any_body_is_refused_or_drawn(shared, fields):
-    client = shared.api.client
-    response = client.post("/v1/generate", content=json.dumps(fields | {"model": "pets"}), headers={"Prefer": "wait"})
-    assert response.status_code == 422 or response.json()["status"] == "succeeded"
+def test_any_body_is_refused_or_drawn(client):
+    def outcome(fields):
+        body = json.dumps(fields | {"model": "pets"})
+        response = client.post("/v1/generate", content=body, headers={"Prefer": "wait"})
+        if response.status_code == 422:
+            return "refused"
+        job = response.json()
+        assert (job["status"], len(job["images"])) == ("succeeded", job["request"]["n"])
+        return "drawn"
+
+    outcomes = set()
+
+    @given(sound_fields, any_fields)
+    def try_bodies(sound, anything):
+        assert outcome(sound) == "drawn"
+        outcomes.add(outcome(anything))
+
+    try_bodies()
+    assert outcomes == {"refused", "drawn"}
 
 
 def test_limits_hold_without_a_declared_length(client):
@@ -184,9 +211,10 @@ def test_a_short_job_does_not_wait_for_long_ones(client):
 
 
 def test_progress_previews_and_cancelling(client):
-    job = client.running(client.submit(n=9, sampler="ddpm"))
+    job = client.running(client.submit(n=9, seed=2**32 - 1, sampler="ddpm"))
     preview = png.decode(client.get(job["urls"]["preview"]).content)
     assert preview.shape == (24, 24, 3)
+    assert (job["images"], job["seeds"], job["grid_columns"]) == ([], [2**32 - 1, *range(8)], 3)
     assert preview[:8, :8].std() > 0 == preview[16:, 16:].std()
     early = client.get(f"/v1/jobs/{job['id']}/images/8.png")
     assert (early.status_code, early.headers["retry-after"]) == (409, "1")
@@ -249,6 +277,7 @@ def test_cards_health_metrics_and_docs(client):
         1,
     ]
     assert (pets["width"], pets["height"], pets["classes"][0]) == (12, 8, "cat")
+    assert (tiny["defaults"]["strength"], tiny["defaults"]["masked_strength"]) == (0.5, 1)
     assert all(client.get(path).status_code == 200 for path in ("/healthz", "/readyz", "/docs"))
 
     def metrics():

@@ -97,6 +97,12 @@ def test_strength_sets_how_far_a_variation_goes(client):
     assert 0 < changes[0] < 4 < changes[1] < changes[2]
 
 
+def test_the_default_strengths_are_those_on_the_card(client):
+    defaults = client.get("/v1/models").json()["models"][0]["defaults"]
+    whole, masked = (edit(client, PICTURE, mask, steps=2).json()["request"] for mask in (None, file_of(LEFT)))
+    assert (whole["strength"], masked["strength"]) == (defaults["strength"], defaults["masked_strength"])
+
+
 def test_an_edit_does_not_add_the_noise_that_made_its_picture(client):
     """At a low strength the change is nearly the added noise itself."""
     earlier = [torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(7)).permute(1, 2, 0).numpy()]
