@@ -50,9 +50,10 @@ def check_out(revision, folder):
     return folder
 
 
-def run(*arguments, cwd=None, **settings):
+def run(*arguments, cwd=None, seconds=300, **settings):
     command = [*DENOISED, *map(str, arguments)]
-    return subprocess.run(command, env=environment(**settings), cwd=cwd, capture_output=True, text=True, timeout=300)
+    variables = environment(**settings)
+    return subprocess.run(command, env=variables, cwd=cwd, capture_output=True, text=True, timeout=seconds)
 
 
 class Client(httpx.Client):
@@ -109,17 +110,14 @@ class Deployment:
 
     def spawn(self, command, env=None, cwd=ROOT):
         log = self.folder / f"{len(self.processes)}.log"
-        with log.open("w") as output:
-            process = subprocess.Popen(
-                list(map(str, command)),
-                env=env or environment(**self.settings),
-                stdout=output,
-                stderr=output,
-                cwd=cwd,
-            )
+        process = self.start_process(list(map(str, command)), env or environment(**self.settings), cwd, log)
         process.log = log
         self.processes.append(process)
         return process
+
+    def start_process(self, command, env, cwd, log):
+        with log.open("w") as output:
+            return subprocess.Popen(command, env=env, stdout=output, stderr=output, cwd=cwd)
 
     def start_redis(self):
         process = self.spawn(self._private.command)

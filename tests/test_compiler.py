@@ -1,17 +1,14 @@
-"""Compiled libraries, and the cache that holds them."""
+"""The cache of compiled libraries. `check_compiling` compiles one."""
 
 import os
-import struct
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-import torch
 
-from denoised.model import checkpoints
-from denoised.model.runtime import compiler, library_cache
+from denoised.model.runtime import library_cache
 
 MIB = 2**20
 
@@ -51,34 +48,6 @@ def read_only(cache):
     finally:
         os.seteuid(user)
         cache.chmod(0o755)
-
-
-def stack_permissions(library):
-    """From the GNU_STACK program header of a 64-bit ELF file."""
-    elf, gnu_stack = library.read_bytes(), 0x6474E551
-    [start], (size, count) = struct.unpack_from("Q", elf, 32), struct.unpack_from("HH", elf, 54)
-    flags = dict(struct.unpack_from("II", elf, start + i * size) for i in range(count))[gnu_stack]
-    return "".join(letter for letter, bit in {"r": 4, "w": 2, "x": 1}.items() if flags & bit)
-
-
-def test_a_library_is_compiled_once_and_needs_no_executable_stack(tiny, cache, monkeypatch):
-    model = checkpoints.load(str(tiny))
-    add(cache, "old.so", 2048 * MIB, last_used=1)
-    [fresh] = compiler.libraries(model, torch.float32, [2]).values()
-    [path] = cache.iterdir()
-    assert path.name.startswith(model.fingerprint)
-    assert stack_permissions(path) == "rw"
-
-    monkeypatch.setenv("CXX", "no-such-compiler")
-    [cached] = compiler.libraries(model, torch.float32, [2]).values()
-    add(cache, "large.so", 2048 * MIB, last_used=1)
-    use("large.so")
-    assert held(cache) == {"large.so"}  # Both libraries must go on working without their file.
-    with torch.no_grad():
-        x = torch.randn(2, *model.shape)
-        condition = model.unet.condition(torch.tensor([10.0, 900.0]), torch.zeros(2, dtype=torch.long))
-        for library in (fresh, cached):
-            torch.testing.assert_close(library(x, condition), model.unet(x, condition), atol=1e-4, rtol=1e-4)
 
 
 def test_the_least_recently_used_go_first(cache):

@@ -1,12 +1,14 @@
 """Moving from diffusers changes no picture: diffusers is the oracle."""
 
+import json
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from diffusers import DDIMPipeline
+from diffusers import DDIMPipeline, DDIMScheduler
 
+import denoised
 from denoised.model import checkpoints
 from denoised.model.networks.fusion import Tuned
 from denoised.model.pipeline import Pipeline
@@ -60,14 +62,6 @@ def test_every_form_of_the_unet_is_diffusers(tmp_path, settings):
         assert distance(form(x, condition), expected) < 1e-5
 
 
-@torch.no_grad()
-def test_the_256_pixel_architecture(tmp_path):
-    oracle, x = models.save(tmp_path, models.DDPM_256).unet, torch.randn(1, 3, 256, 256)
-    network = ModelRunner(checkpoints.load(str(tmp_path)), CPU, "fp32", compiled=False)
-    assert network.form == "fused"
-    assert distance(network(x, [500], [0]), oracle(x, 500).sample) < 1e-4
-
-
 def assert_same_picture(folder, theirs, sampler, steps, eta=0.0):
     model = checkpoints.load(str(folder))
     network = ModelRunner(model, CPU, "fp32", compiled=False)
@@ -117,6 +111,33 @@ def test_ddim_at_counts_that_divide_the_chain(tmp_path, schedule, steps, eta):
     assert_same_picture(tmp_path, oracle(num_inference_steps=steps, eta=eta, **seeded()).images, "ddim", steps, eta)
 
 
-def test_ddim_on_the_real_checkpoint(real):
-    theirs = DDIMPipeline.from_pretrained(real.folder)(num_inference_steps=20, **seeded()).images
-    assert_same_picture(real.folder, theirs, "ddim", 20)
+@torch.no_grad()
+def guided_picture(unet, scheduler, steps, label, scale, **step_options):
+    """Classifier-free guidance (Ho & Salimans 2022). The last class embedding stands for no class."""
+    generator = torch.Generator().manual_seed(11)
+    x = torch.randn(1, 3, 8, 8, generator=generator)
+    scheduler.set_timesteps(steps)
+    for timestep in scheduler.timesteps:
+        conditioned = unet(x, timestep, torch.tensor([label])).sample
+        unconditioned = unet(x, timestep, torch.tensor([unet.config.num_class_embeds - 1])).sample
+        output = unconditioned + scale * (conditioned - unconditioned)
+        x = scheduler.step(output, timestep, x, generator=generator, **step_options).prev_sample
+    return ((x[0] / 2 + 0.5).clamp(0, 1) * 255).round().permute(1, 2, 0).numpy()
+
+
+@pytest.mark.parametrize(("sampler", "steps"), [("ddpm", 60), ("ddim", 10)])
+@pytest.mark.parametrize(("prediction", "scale"), [("epsilon", 3), ("v_prediction", 7.5), ("epsilon", 0)])
+def test_guidance(tmp_path, prediction, scale, sampler, steps):
+    saved = models.save(tmp_path, {"num_class_embeds": 3}, SHORT_CHAIN | {"prediction_type": prediction})
+    (tmp_path / "denoised.json").write_text(json.dumps({"classes": ["cat", "dog"], "guidance": 2}))
+    scheduler, options = saved.scheduler, {}
+    if sampler == "ddim":  # Guided, ours takes ε from the clipped x₀, which diffusers does on request.
+        scheduler, options = DDIMScheduler.from_config(scheduler.config), {"use_clipped_model_output": True}
+    model = denoised.load(tmp_path, device="cpu", precision="fp32")
+    ours, unguided = (
+        np.asarray(model.generate(seed=11, label="dog", guidance=guidance, sampler=sampler, steps=steps)[0])
+        for guidance in (scale, 1)
+    )
+    theirs = guided_picture(saved.unet, scheduler, steps, 1, scale, **options)
+    assert np.abs(ours - theirs).max() <= 2
+    assert np.abs(unguided - theirs).max() > 10

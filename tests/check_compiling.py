@@ -1,0 +1,70 @@
+"""What goes through the C++ compiler: a served network, and training. Run by `make slow-checks`."""
+
+import json
+import struct
+
+import numpy as np
+import pytest
+import torch
+
+from denoised.model import checkpoints
+from denoised.model.runtime import compiler
+from tests.deployment import run
+from tests.test_compiler import MIB, add, held, use
+from tests.test_training import LABELS, SHADES, state_of
+
+
+def stack_permissions(library):
+    """From the GNU_STACK program header of a 64-bit ELF file."""
+    elf, gnu_stack = library.read_bytes(), 0x6474E551
+    [start], (size, count) = struct.unpack_from("Q", elf, 32), struct.unpack_from("HH", elf, 54)
+    flags = dict(struct.unpack_from("II", elf, start + i * size) for i in range(count))[gnu_stack]
+    return "".join(letter for letter, bit in {"r": 4, "w": 2, "x": 1}.items() if flags & bit)
+
+
+def test_a_library_is_compiled_once_and_needs_no_executable_stack(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("DENOISED_CACHE_DIR", str(tmp_path))
+    (cache := tmp_path / "compiled").mkdir()
+    model = checkpoints.load(str(tiny))
+    add(cache, "old.so", 2048 * MIB, last_used=1)
+    [fresh] = compiler.libraries(model, torch.float32, [2]).values()
+    [path] = cache.iterdir()
+    assert path.name.startswith(model.fingerprint)
+    assert stack_permissions(path) == "rw"
+
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    [cached] = compiler.libraries(model, torch.float32, [2]).values()
+    add(cache, "large.so", 2048 * MIB, last_used=1)
+    use("large.so")
+    assert held(cache) == {"large.so"}  # Both libraries must go on working without their file.
+    with torch.no_grad():
+        x = torch.randn(2, *model.shape)
+        condition = model.unet.condition(torch.tensor([10.0, 900.0]), torch.zeros(2, dtype=torch.long))
+        for library in (fresh, cached):
+            torch.testing.assert_close(library(x, condition), model.unet(x, condition), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("two_threads")  # With one, no sum could depend on the order in which threads finish.
+def test_training_is_compiled_by_default_follows_the_uncompiled_and_resumes_exactly(tmp_path, monkeypatch):
+    np.savez(data := tmp_path / "shades.npz", images=SHADES, labels=LABELS)
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(kernels := tmp_path / "kernels"))
+
+    def train(name, steps, **settings):
+        flags = ["--out", tmp_path / name, "--steps", steps, "--batch", 8, "--seed", 1]
+        result = run("train", data, *flags, seconds=1200, device="cpu", **settings)
+        assert result.returncode == 0, result.stderr
+        return result.stderr
+
+    train("uncompiled", 40, compile=False)
+    assert not any(kernels.rglob("*.so"))
+    train("unbroken", 40)
+    assert json.loads((tmp_path / "unbroken/training/plan.json").read_text())["compiled"] and any(kernels.rglob("*.so"))
+    train("broken", 15)
+    assert "resuming at step 15" in train("broken", 40)
+
+    uncompiled, unbroken, broken = (state_of(tmp_path / name) for name in ("uncompiled", "unbroken", "broken"))
+    torch.testing.assert_close(broken, unbroken, rtol=0, atol=0)
+    assert unbroken["losses"][-5:].mean() < 0.7 * unbroken["losses"][:5].mean()
+    torch.testing.assert_close(unbroken["losses"], uncompiled["losses"], rtol=0.05, atol=0)
+    ours, theirs = (state["weight/conv_out.weight"] for state in (unbroken, uncompiled))  # It starts at zero.
+    assert 0 < (ours - theirs).norm() < 0.1 * theirs.norm()
