@@ -2,8 +2,11 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
+REAL_MODEL_CHECKS := $(wildcard tests/check_real_*.py)
+OTHER_CHECKS := $(filter-out $(REAL_MODEL_CHECKS),$(wildcard tests/check_*.py))
+HAS_PYTHON_HEADERS := import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))
 
-.PHONY: run install images test lint slow-checks benchmark-tools
+.PHONY: run install images quick test lint slow-checks benchmark-tools
 
 run: install  # Flags go in ARGS, as in: make run ARGS="--port 8001"
 	@exec $(BIN)/denoised serve $(ARGS)
@@ -14,10 +17,14 @@ install: .venv/.runtime
 images:  # TORCH_INDEX_URL=... chooses the build of torch, and BUILDER=docker or buildah the builder.
 	@scripts/build-images $(BUILDER)
 
+quick: .venv/.dev
+	$(BIN)/pytest -n 2 -m "not processes and not lengthy" $(ARGS)
+
+# Many tests mostly wait, so four at once suit two cores. ARGS="-n 0" runs one at a time.
 test: install .venv/.dev
 	@scripts/provide docker-compose docker-compose
 	@for program in chromium nginx g++ openssl curl; do scripts/provide $$program || exit; done
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 4 $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -25,9 +32,13 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The real model takes two threads, so its checks run alone.
 slow-checks: install .venv/.dev
 	@scripts/provide docker-compose docker-compose
-	$(BIN)/pytest tests/check_*.py
+	@scripts/provide g++
+	@$(BIN)/python -c '$(HAS_PYTHON_HEADERS)' || scripts/provide python3-dev
+	$(BIN)/pytest $(REAL_MODEL_CHECKS) $(ARGS)
+	$(BIN)/pytest -n 2 $(OTHER_CHECKS) $(ARGS)
 
 benchmark-tools: install .venv/.dev
 	$(INSTALL) --group benchmarks

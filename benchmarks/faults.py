@@ -9,6 +9,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from denoised.settings import Settings
 from tests import models
 from tests.deployment import Deployment, eventually, pause, resume
 
@@ -18,6 +19,7 @@ LONG = {"sampler": "ddpm", "steps": 1000}
 
 class Saboteur:
     def __init__(self, deployment, model, chance):
+        self.lease_seconds = deployment.settings["lease_seconds"]
         self.chance, self.done = chance, Counter()
         self.starters = {
             "Redis": deployment.start_redis,
@@ -35,7 +37,7 @@ class Saboteur:
         self.done[f"{fault} {name.split()[0]}"] += 1
         if fault == "pause":
             pause(process)
-            time.sleep(self.chance.choice([0.5, 2, 7]))  # The longest outlasts a lease.
+            time.sleep(self.chance.choice([0.1, 0.4, 1.4]) * self.lease_seconds)
             resume(process)
         else:
             process.send_signal(signal.SIGKILL if fault == "kill" else signal.SIGTERM)
@@ -49,7 +51,7 @@ def submit(client, number, fields):
     return eventually(lambda: (r := client.post("/v1/generate", **options)).status_code == 202 and r.json(), 120, 0.2)
 
 
-def run(jobs, faults, seed):
+def run(jobs, faults, seed, lease_seconds, kind=Deployment):
     chance = random.Random(seed)
     requests = [
         {"seed": chance.randrange(2**32), "n": chance.choice([1, 1, 2, 5])}
@@ -58,7 +60,7 @@ def run(jobs, faults, seed):
     ]
     with (
         tempfile.TemporaryDirectory() as folder,
-        Deployment(folder) as deployment,
+        kind(folder, lease_seconds=lease_seconds) as deployment,
         ThreadPoolExecutor(4) as pool,
     ):
         models.save(Path(folder, "tiny"))
@@ -67,7 +69,7 @@ def run(jobs, faults, seed):
         eventually(lambda: client.workers() == 2, 60)
         for turn in range(faults):
             submissions += [(i, pool.submit(submit, client, i, requests[i])) for i in range(turn, jobs, faults)]
-            time.sleep(chance.uniform(0.2, 3))
+            time.sleep(chance.uniform(0.04, 0.6) * lease_seconds)
             saboteur.strike()
         accepted = [future.result() for _, future in sorted(submissions, key=lambda pair: pair[0])]
         disturbed = [client.pictures(job) for job in accepted]
@@ -84,4 +86,5 @@ if __name__ == "__main__":
     parser.add_argument("--jobs", type=int, default=2000)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--lease-seconds", type=float, default=Settings().lease_seconds)
     run(**vars(parser.parse_args()))

@@ -1,21 +1,79 @@
+"""Shared fixtures, and the markers that divide `make quick` from `make test`.
+
+Nothing here imports torch at the top: it reads OMP_NUM_THREADS once, when it is first imported.
+"""
+
+import gc
 import json
 import os
+import subprocess
+from pathlib import Path
 
 import pytest
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
-from denoised.model import checkpoints
 from denoised.settings import DEFAULT_MODEL
-from tests import models
-from tests.deployment import Deployment
+from tests.forking import ForkingDeployment
 
-settings.register_profile("seeded", derandomize=True, max_examples=40, deadline=None, database=None)
+os.environ["OMP_NUM_THREADS"] = "1"  # Many processes share few cores here, and idle threads would spin.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    max_examples=40,
+    deadline=None,
+    database=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
 settings.load_profile("seeded")
-os.environ.setdefault("OMP_NUM_THREADS", "1")  # Many processes share few cores here.
+
+FIXTURES_WITH_PROCESSES = {"shared", "deployment", "shared_service"}
+PROGRAMS = ("python", "redis-server", "valkey-server", "docker-compose", "node")  # Playwright runs on node.
+# A parallel run ends soonest if these begin first. The others follow in alphabetical order.
+LONGEST_FILES = ["faults", "training", "pinning", "on_simulated_cuda", "api", "load", "serve", "samplers", "oracle"]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """torch and diffusers make many objects that last, which the collector would search again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.hookimpl(tryfirst=True)  # Before -m selects by marker.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if FIXTURES_WITH_PROCESSES & set(item.fixturenames) or item.path.name.startswith("check_"):
+            item.add_marker("processes")
+        if "trained" in item.fixturenames:
+            item.add_marker("lengthy")
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST_FILES)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Fail a test that starts a process without the marker, or `make quick` would come to need Redis unnoticed."""
+    start = subprocess.Popen.__init__
+
+    def start_unless_ours(process, args, *others, **options):
+        if isinstance(args, list | tuple) and Path(args[0]).name.startswith(PROGRAMS):
+            pytest.fail(f"this test starts {args[0]}, so it needs @pytest.mark.processes")
+        start(process, args, *others, **options)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("processes"):
+            patch.setattr(subprocess.Popen, "__init__", start_unless_ours)
+        return (yield)
 
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
+    from tests import models
+
     folder = tmp_path_factory.mktemp("models") / "tiny"
     models.save(folder)
     return folder
@@ -24,6 +82,8 @@ def tiny(tmp_path_factory):
 @pytest.fixture(scope="session")
 def pets(tmp_path_factory):
     """Grey, not square, with named classes and guidance."""
+    from tests import models
+
     folder = tmp_path_factory.mktemp("models") / "pets"
     unet = {"sample_size": (8, 12), "in_channels": 1, "out_channels": 1, "num_class_embeds": 4}
     models.save(folder, unet, {"prediction_type": "v_prediction"})
@@ -32,8 +92,9 @@ def pets(tmp_path_factory):
 
 
 @pytest.fixture
-def deployment(tmp_path):
-    with Deployment(tmp_path) as deployment:
+def deployment(tmp_path, request):
+    with ForkingDeployment(tmp_path) as deployment:
+        deployment.forks = not request.path.name.startswith("check_")  # A fork has one thread, whatever it is told.
         deployment.redis_process = deployment.start_redis()
         yield deployment
 
@@ -41,7 +102,7 @@ def deployment(tmp_path):
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory, tiny, pets):
     """One deployment of both models, for tests that break nothing."""
-    with Deployment(tmp_path_factory.mktemp("shared"), default_model="tiny") as deployment:
+    with ForkingDeployment(tmp_path_factory.mktemp("shared"), default_model="tiny") as deployment:
         deployment.start_redis()
         worker = deployment.start_worker(tiny, pets, wait=False)
         deployment.api = deployment.start_api()
@@ -57,6 +118,20 @@ def client(shared):
             shared.api.client.delete(f"/v1/jobs/{job['id']}")
 
 
-@pytest.fixture(scope="session")
-def real():
+@pytest.fixture(scope="module")
+def two_threads():
+    """In this process and in those that it starts. A compiled network then runs in lanes."""
+    import torch
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OMP_NUM_THREADS", "2")
+        torch.set_num_threads(2)
+        yield
+        torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="module")
+def real(two_threads):
+    from denoised.model import checkpoints
+
     return checkpoints.load(DEFAULT_MODEL)

@@ -61,6 +61,7 @@ def test_without_keys_only_this_machines_own_pages_get_in(client):
 
 
 @pytest.mark.parametrize("command", ["api", "serve"])
+@pytest.mark.processes
 def test_without_keys_another_address_is_refused(command):
     result = run(command, "--host", "0.0.0.0")
     assert (result.returncode, "DENOISED_API_KEYS" in result.stderr) == (2, True)

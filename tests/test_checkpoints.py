@@ -172,6 +172,7 @@ def private_hub(folder, fetched):
     return ThreadingHTTPServer(("127.0.0.1", 0), Hub)
 
 
+@pytest.mark.processes
 def test_a_private_repository_is_fetched_sparingly_and_once(tiny, tmp_path, monkeypatch):
     def calibrate():
         return run("calibrate", "me/private", "--steps", 2, "--images", 16, cache_dir=tmp_path / "cache")

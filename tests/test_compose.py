@@ -4,6 +4,8 @@ import pytest
 
 from tests import compose
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.fixture(scope="module")
 def services():

@@ -24,6 +24,7 @@ MISMATCH = "Error 803: system has unsupported display driver / cuda driver combi
     ],
     ids=["old driver", "old card", "full card"],
 )
+@pytest.mark.processes
 def test_a_worker_that_cannot_use_its_gpu_says_why_in_one_line(machine, advice, tiny):
     result = simulated_cuda.run("worker", f"--model={tiny}", machine=machine)
     [line] = [line for line in result.stderr.splitlines() if not line.startswith(CONTEXT)]

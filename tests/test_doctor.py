@@ -11,6 +11,7 @@ from denoised.model import checkpoints
 from denoised.model.networks import fusion
 from denoised.model.runtime.runner import ModelRunner
 from denoised.settings import Settings
+from tests.commands import call
 from tests.deployment import free_port, run
 
 
@@ -34,13 +35,14 @@ def test_a_sound_host_passes_with_no_network(shared, pets, monkeypatch):
         assert re.search(expected, result.stdout), result.stdout
 
 
+@pytest.mark.processes
 def test_each_fault_of_the_host_gets_its_remedy(tmp_path, monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
-    result = run("doctor", tmp_path, redis_url=f"redis://:hunter2@127.0.0.1:{free_port()}", device="cpu")
+    result = call("doctor", tmp_path, redis_url=f"redis://:hunter2@127.0.0.1:{free_port()}", device="cpu")
     redis, compiler, model = faults(result)
     assert "DENOISED_REDIS_URL" in redis and "install g++" in compiler and "holds no" in model
     assert result.returncode == 1 and "hunter2" not in result.stdout + result.stderr
-    [device] = faults(run("doctor", "--no-model", device="cuda:99"))
+    [device] = faults(call("doctor", "--no-model", device="cuda:99"))
     assert "DENOISED_DEVICE=cpu" in device
 
 
@@ -56,7 +58,7 @@ def test_a_gpu_that_torch_cannot_use_is_a_fault_unless_the_cpu_was_chosen(script
 def test_a_redis_that_can_lose_jobs_is_a_fault(deployment):
     for setting, value in [("appendonly", "no"), ("maxmemory-policy", "allkeys-lru")]:
         deployment.redis.config_set(setting, value)
-        [fault] = faults(run("doctor", "--no-model", redis_url=deployment.settings["redis_url"]))
+        [fault] = faults(call("doctor", "--no-model", redis_url=deployment.settings["redis_url"]))
         assert f"set `{setting}" in fault
 
 

@@ -51,6 +51,7 @@ def test_the_flow_likelihood_of_a_perfect_model_is_the_truth(process):
     assert float(bits.mean()) == pytest.approx(truth, abs=0.02)
 
 
+@pytest.mark.lengthy
 def test_distances():
     torch.manual_seed(0)
     pairs = torch.randn(30, 2, 200, 8).double()

@@ -11,14 +11,17 @@ import rq
 from benchmarks import faults
 from tests import models
 from tests.deployment import eventually, pause, resume
+from tests.forking import ForkingDeployment
 from tests.rigged_worker import CURSED_REQUEST
 
 STEADY = {"n": 3, "seed": 5, "sampler": "ddpm", "steps": 160}
 SLOW = ["--delay", 0.05]
+LEASE_SECONDS = 2  # Any shorter, and a busy machine could take a job from a living worker.
 
 
 @pytest.fixture
 def api(deployment):
+    deployment.settings["lease_seconds"] = LEASE_SECONDS
     return deployment.start_api().client
 
 
@@ -37,12 +40,12 @@ def await_saved_state(deployment, job):
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_lost_workers_job_resumes_elsewhere(deployment, api, tiny, undisturbed, fault):
-    first = deployment.start_worker(tiny, rig=["--delay", 0.1])
-    job = api.running(api.submit(**STEADY))
-    deployment.start_worker(tiny)
+    first = deployment.start_worker(tiny, rig=SLOW, save_seconds=0.05)
+    job = api.when(api.submit(**STEADY), lambda job: job["progress"]["fraction"] > 0.25)
     await_saved_state(deployment, job)
     first.send_signal(fault)
     before = evaluations(deployment)
+    deployment.start_worker(tiny)
     api.when(job, lambda job: job["attempts"] == 2, seconds=10)
     assert api.pictures(job) == undisturbed
     assert evaluations(deployment) - before < 0.85 * job["progress"]["total"]
@@ -56,7 +59,9 @@ def test_a_lost_workers_job_resumes_elsewhere(deployment, api, tiny, undisturbed
 
 
 def test_sigterm_hands_back_with_state_and_uses_no_attempt(deployment, api, tiny, undisturbed):
+    deployment.forks = False  # The exit status is tested.
     first = deployment.start_worker(tiny, rig=SLOW)
+    deployment.forks = True
     job = api.when(api.submit(**STEADY), lambda job: job["progress"]["done"] > 30)
     first.terminate()
     assert first.wait(10) == 0
@@ -77,7 +82,7 @@ def test_a_redis_outage_loses_nothing_and_counts_against_nobody(deployment, api,
         refused = api.post("/v1/generate")
         assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
         assert api.get("/healthz").status_code == 200
-        time.sleep(6)  # Longer than any lease.
+        time.sleep(LEASE_SECONDS + 1)
         deployment.start_redis()
         assert waiter.result().json()["status"] == "succeeded"
     assert api.pictures(running) == undisturbed
@@ -152,7 +157,7 @@ def test_malformed_payloads_fail_alone_and_run_nothing(deployment, api, tiny, tm
 
 
 def test_a_job_is_never_drawn_by_other_weights(deployment, tiny, tmp_path, undisturbed):
-    deployment.settings["replaced_model_seconds"] = 3
+    deployment.settings |= {"replaced_model_seconds": 3, "lease_seconds": LEASE_SECONDS}
     api = deployment.start_api().client
     old = deployment.start_worker(tiny, rig=["--delay", 0.01])
     models.save(tmp_path / "tiny", seed=1)
@@ -170,7 +175,9 @@ def test_a_job_is_never_drawn_by_other_weights(deployment, tiny, tmp_path, undis
 
 
 def test_a_rolling_restart_fails_no_request(deployment, tiny):
+    deployment.forks = False  # The exit statuses are tested.
     worker, old = deployment.start_worker(tiny, rig=SLOW), deployment.start_api()
+    deployment.forks = True
     with ThreadPoolExecutor() as pool:
         picture = pool.submit(old.client.post, "/v1/generate", json={"steps": 60}, headers={"Accept": "image/png"})
         document = pool.submit(old.client.post, "/v1/generate", json=STEADY, headers={"Prefer": "wait"})
@@ -184,5 +191,6 @@ def test_a_rolling_restart_fails_no_request(deployment, tiny):
     assert (old.wait(10), worker.wait(10)) == (0, 0)
 
 
+@pytest.mark.processes
 def test_the_fault_run_in_short():
-    faults.run(jobs=90, faults=6, seed=3)
+    faults.run(jobs=90, faults=6, seed=3, lease_seconds=LEASE_SECONDS, kind=ForkingDeployment)

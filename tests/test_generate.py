@@ -9,13 +9,14 @@ from hypothesis import strategies as st
 
 from denoised.client.picture_set import Manifest, folder_name, read_manifest
 from denoised.pictures import png
-from tests.deployment import DENOISED, eventually, run
+from tests.commands import call
+from tests.deployment import DENOISED, eventually
 from tests.pictures import file_of, quarters
 from tests.rigged_worker import CURSED_SEED
 
 
 def generate(client, out, *flags):
-    return run("generate", "--url", client.base_url, "--out", out, *flags)
+    return call("generate", "--url", client.base_url, "--out", out, *flags)
 
 
 def test_a_set_is_made_completed_extended_and_never_mixed(client, tmp_path):

@@ -145,6 +145,7 @@ def test_only_long_work_shows_a_progress_bar(loaded, capsys, monkeypatch):
     assert "0/6" in capsys.readouterr().err
 
 
+@pytest.mark.processes
 def test_importing_the_package_imports_no_library():
     code = "import sys; before = set(sys.modules); import denoised; print(*set(sys.modules) - before)"
     imported = {

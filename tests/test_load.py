@@ -118,12 +118,14 @@ def test_a_new_worker_shares_a_queued_backlog_and_rq_info_is_right(deployment, t
 
 
 def test_more_waiting_clients_than_the_soft_file_limit_share_few_connections(deployment, tiny):
+    deployment.forks = False
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))  # For the API to inherit.
     try:
         client = deployment.start_api().client
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    deployment.forks = True
     worker = deployment.start_worker(tiny)
     pause(worker)
     jobs = [client.submit(steps=1) for _ in range(10)]

@@ -13,16 +13,18 @@ import denoised
 from denoised.model.sampling.samplers import FITTED, SAMPLERS
 from denoised.pictures import png
 from tests import simulated_cuda
-from tests.deployment import Deployment
+from tests.forking import ForkingDeployment
 from tests.pictures import file_of, pixels
 from tests.simulated_cuda import BREACH, Machine
+
+pytestmark = pytest.mark.lengthy
 
 SMALL = ["--width", 8, "--seed", 1]
 PICTURE = np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8)
 
 
 def succeed(*arguments, **options):
-    result = simulated_cuda.run(*arguments, **options)
+    result = simulated_cuda.call(*arguments, **options)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -53,7 +55,7 @@ class Service:
 
 @pytest.fixture(scope="module")
 def shared_service(tiny, calibrated, tmp_path_factory):
-    with Deployment(tmp_path_factory.mktemp("gpu"), default_model="tiny") as deployment:
+    with ForkingDeployment(tmp_path_factory.mktemp("gpu"), default_model="tiny") as deployment:
         yield Service(deployment, tiny, calibrated)
 
 
@@ -128,10 +130,12 @@ def test_the_library_gives_the_workers_pixels(service, calibrated):
     assert own.size == (12, 8) and kept.tobytes() == drawn[0].tobytes()
 
 
-def test_the_doctor_tries_the_gpu_and_names_a_driver_that_is_too_old(calibrated):
+@pytest.mark.processes
+def test_the_doctor_tries_the_gpu_and_names_a_driver_that_is_too_old(calibrated, monkeypatch):
+    monkeypatch.setattr("denoised.doctor.trial.TIMING_SECONDS", 0.01)
     report = succeed("doctor", calibrated).stdout
     assert "fused bf16 on cuda:0" in report and "MB on cuda:0" in report and "FAIL" not in report
-    result = simulated_cuda.run("doctor", calibrated, machine=Machine(driver="12.4"))
+    result = simulated_cuda.call("doctor", calibrated, machine=Machine(driver="12.4"))
     assert result.returncode == 1 and "install NVIDIA driver 580" in result.stdout
 
 
@@ -176,7 +180,7 @@ def test_the_default_batch_comes_from_the_free_memory(data, tmp_path):
     assert "room for a batch of 8, not the usual 128" in lowered.stderr
     # A batch that was asked for, or that a run began with, needs no headroom.
     succeed(*arguments, tmp_path / "b", "--steps=2", "--batch=16", machine=small)
-    refused = simulated_cuda.run(*arguments, tmp_path / "b", "--steps=3", machine=Machine(memory=20_000_000))
+    refused = simulated_cuda.call(*arguments, tmp_path / "b", "--steps=3", machine=Machine(memory=20_000_000))
     assert refused.returncode == 2 and "a batch of 16 at 32×32 needs over" in refused.stderr
 
 

@@ -10,7 +10,8 @@ import pytest
 from denoised.model import checkpoints
 from denoised.model.sampling import fitted
 from denoised.pictures import png
-from tests.deployment import DENOISED, environment, eventually, run
+from tests.commands import call
+from tests.deployment import DENOISED, environment, eventually
 
 SLOW = ["--delay", 0.05]
 
@@ -22,11 +23,12 @@ def folder(pets, tmp_path):
 
 @pytest.fixture
 def api(deployment):
+    deployment.settings["lease_seconds"] = 2  # Nothing is swept until Redis has been up for one lease.
     return deployment.start_api().client
 
 
 def calibrate(folder, images):
-    run("calibrate", folder, "--steps", 3, "--images", images).check_returncode()
+    call("calibrate", folder, "--steps", 3, "--images", images).check_returncode()
 
 
 def stop(worker):
@@ -73,6 +75,7 @@ def test_a_job_waits_for_a_worker_with_its_table_and_holds_up_no_other(deploymen
     assert all("has the table" in api.ended(job)["error"] for job in fitted)
 
 
+@pytest.mark.processes
 def test_calibrating_a_read_only_model_replaces_the_calibration_in_it(folder, tmp_path, monkeypatch):
     calibrate(folder, 16)
     folder.chmod(0o555)
@@ -105,7 +108,7 @@ def test_a_job_never_mixes_precisions(deployment, api, tiny):
 
 def test_a_set_keeps_its_precision_among_workers_of_two(deployment, api, tiny, tmp_path):
     def generate(n):
-        return run("generate", "--url", api.base_url, "--out", tmp_path / "set", "--steps", 2, "-n", n)
+        return call("generate", "--url", api.base_url, "--out", tmp_path / "set", "--steps", 2, "-n", n)
 
     first = deployment.start_worker(tiny, precision="fp32")
     generate(4).check_returncode()

@@ -58,6 +58,7 @@ def test_the_default_samplers_recover_it_at_their_default_steps(process, sampler
     assert_is(mixture, draw(mixture.network(schedule), table))
 
 
+@pytest.mark.lengthy
 @given(
     st.sampled_from(list(SCHEDULES)),
     st.sampled_from(SOLVERS),
@@ -151,6 +152,7 @@ def menu(pets):
     return ModelRunner(model, CPU), recipes
 
 
+@pytest.mark.lengthy
 @given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 2**32 - 1), st.integers(0, 3)), min_size=1, max_size=11))
 def test_a_rows_bits_depend_on_neither_its_neighbours_nor_a_resume(menu, orders):
     network, recipes = menu

@@ -8,6 +8,8 @@ import pytest
 
 from tests.deployment import DENOISED, Client, Deployment, environment, eventually, free_port, run
 
+pytestmark = pytest.mark.processes
+
 
 @pytest.fixture
 def serve(tmp_path, tiny):
@@ -16,7 +18,7 @@ def serve(tmp_path, tiny):
 
     def start(name="mine"):
         command = [*DENOISED, "serve", "--model", f"{name}={tiny}", "--port", port, "--data-dir", data_dir]
-        process = deployment.spawn(command, environment())
+        process = deployment.spawn(command, environment(lease_seconds=2))
         deployment.await_log(process, f"denoised is ready at http://127.0.0.1:{port}")
         process.client, process.data_dir = Client(f"http://127.0.0.1:{port}"), data_dir
         return process

@@ -67,6 +67,7 @@ def test_a_breach_raises_and_fails_the_test_even_if_it_is_caught(name):
     assert message in str(raised)
 
 
+@pytest.mark.processes
 def test_a_breach_that_a_command_hides_is_its_exit_status():
     script = """
 import contextlib, runpy, sys, torch, denoised.cli

@@ -1,6 +1,7 @@
 """`denoised train`, and on to a served, calibrated and evaluated model."""
 
 import json
+import math
 import shutil
 import signal
 import subprocess
@@ -24,9 +25,11 @@ from denoised.pictures import png
 from denoised.training import footprint
 from denoised.training.muon import Muon
 from denoised.training.plan import Flags, make_plan
+from denoised.training.run_folder import STATE_FORMAT
 from denoised.training.trainer import Trainer
 from tests import models
-from tests.deployment import DENOISED, Deployment, environment, free_port, run
+from tests.commands import call
+from tests.deployment import DENOISED, Deployment, environment, free_port
 from tests.simulated_cuda import simulate
 
 CPU = torch.device("cpu")
@@ -51,7 +54,7 @@ def data(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(data, tmp_path_factory):
     folder = tmp_path_factory.mktemp("runs") / "shades"
-    result = run("train", data, "--out", folder, "--steps", 300, *SMALL)
+    result = call("train", data, "--out", folder, "--steps", 300, *SMALL)
     assert result.returncode == 0, result.stderr
     assert "seed 1" in result.stderr and "is black" in result.stderr
     return folder
@@ -67,6 +70,7 @@ def trainer_for(base=None, classes=("dark", "light"), device=CPU, **flags):
 @pytest.mark.parametrize(
     ("process", "prediction"), [("ddpm", "epsilon"), ("ncsn", None), ("vp-sde", None), ("ve-sde", None)]
 )
+@pytest.mark.lengthy
 def test_each_process_learns_its_classes(process, prediction, tmp_path):
     trainer = trainer_for(process=process, prediction=prediction, width=8)
     for _ in range(250):
@@ -82,9 +86,9 @@ def test_each_process_learns_its_classes(process, prediction, tmp_path):
 
 def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment):
     assert (trained / "loss.png").exists() and (trained / "samples/0000300.png").exists()
-    result = run("calibrate", trained, "--steps", 4, "--images", 32)
+    result = call("calibrate", trained, "--steps", 4, "--images", 32)
     assert "unipc" in result.stdout, result.stderr
-    run("calibrate", trained, "--steps", 2, "--images", 16).check_returncode()
+    call("calibrate", trained, "--steps", 2, "--images", 16).check_returncode()
     _, fit = fitted.history(checkpoints.load(str(trained)))[0].fits.values()  # The first is kept.
     assert fit.quality.fidelity > fit.general.fidelity + 3
     deployment.start_worker(trained)
@@ -94,23 +98,64 @@ def test_the_result_is_served_in_sixteen_bits_and_calibrates(trained, deployment
         assert dark.dtype == np.uint16 and dark.mean() < 20_000 and light.mean() > 45_000
 
 
+@torch.no_grad()
+def bound_terms(folder):
+    """Bits per dimension by equation 5 of Ho et al. 2020, with diffusers' network at every timestep."""
+    pipeline = DDPMPipeline.from_pretrained(folder)
+    black, white = checkpoints.load(str(folder)).metadata.value_range
+    pictures = torch.tensor(2 * (SHADES[:, None] - black) / (white - black) - 1)
+    kept = pipeline.scheduler.alphas_cumprod.double().view(-1, 1, 1, 1)
+    generator = torch.Generator().manual_seed(0)
+
+    def squared_error(timesteps):
+        chosen = torch.randint(len(pictures), timesteps.shape, generator=generator)
+        x0, a, s = pictures[chosen], kept[timesteps].sqrt(), (1 - kept[timesteps]).sqrt()
+        x = a * x0 + s * torch.randn(x0.shape, generator=generator)
+        v = pipeline.unet(x.float(), timesteps, torch.tensor(LABELS)[chosen]).sample
+        return ((a * x - s * v).clamp(-1, 1) - x0).square().mean(dim=(1, 2, 3))
+
+    signal_to_noise = (kept / (1 - kept)).flatten()
+    steps = (-signal_to_noise.diff() * squared_error(torch.arange(1, len(kept)))).sum() / 2
+    # The last step takes the better of the paper's two variances, for one bit a picture. A bin is far narrower.
+    variances = (1 - kept[0]) * torch.tensor([1, (1 - kept[1] / kept[0]) / (1 - kept[1])])
+    first_error, bin_width = squared_error(torch.zeros(64, dtype=torch.long)).mean(), 2 / 65535
+    surprise = (first_error / variances + (2 * math.pi * variances).log()).min() / 2
+    reconstruction = surprise - math.log(bin_width) + math.log(2) / pictures[0].numel()
+    prior = (kept[-1] * (pictures.square().mean() - 1) - (1 - kept[-1]).log()) / 2
+    terms = {"prior": prior, "steps": steps, "reconstruction": reconstruction}
+    return {name: float(nats) / math.log(2) for name, nats in terms.items()}
+
+
 def test_evaluating(trained, data, tmp_path):
-    result = run("evaluate", trained, data, "--samples", 20, "--images", 8, "--json", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    likelihood, quality = json.loads(result.stdout).values()
-    assert likelihood["bits_per_dimension"][0] == pytest.approx(sum(v for v, _ in likelihood["terms"].values()))
-    assert 11 < likelihood["bits_per_dimension"][0] < 18  # The noise alone has an entropy of 12.8 bits.
-    assert quality["samples"] == 20 and quality["dinov2_frechet"] > 0
+    def evaluate(data, images):
+        result = call("evaluate", trained, data, "--samples", 20, "--images", images, "--json", cwd=tmp_path)
+        assert result.returncode == 0, result.stderr
+        return json.loads(result.stdout).values()
+
+    likelihood, quality = evaluate(data, images=32)
+    (total, _), terms = likelihood["bits_per_dimension"], {name: v for name, (v, _) in likelihood["terms"].items()}
+    expected = bound_terms(trained)
+    assert terms == pytest.approx(expected, abs=0.25)  # Both are estimates from random noise.
+    assert total == pytest.approx(sum(terms.values()))
+    assert 11 < total < 18  # The noise alone has an entropy of 12.8 bits.
     assert png.decode((tmp_path / "nearest.png").read_bytes()).shape == (16 * 8, 6 * 8, 1)
+
+    stripes = np.where(np.arange(8) % 4 < 2, SHADES[0:40:2], SHADES[1:40:2])  # The same values, otherwise arranged.
+    np.savez(tmp_path / "stripes.npz", images=stripes)
+    _, unlike = evaluate(tmp_path / "stripes.npz", images=0)
+    assert (quality["samples"], quality["real_pictures"]) == (20, 64)
+    assert 0 < quality["dinov2_frechet"] < unlike["dinov2_frechet"] / 2
+    assert quality["dinov2_kid"][0] < unlike["dinov2_kid"][0] / 2
 
 
 def state_of(folder):
     return safetensors.torch.load_file(folder / "training/state.safetensors")
 
 
+@pytest.mark.processes
 def test_an_interrupted_run_resumes_to_the_same_result(trained, data, tmp_path):
     arguments = ["train", data, "--out", tmp_path / "run", *SMALL, "--steps"]
-    assert run(*arguments, 20).returncode == 0
+    assert call(*arguments, 20).returncode == 0
     with Deployment(tmp_path) as deployment:
         process = deployment.spawn([*SAVING_EVERY_STEP, *arguments, 300])  # So that the kill is likely to hit a save.
         deployment.await_log(process, "resuming at step 20")
@@ -124,23 +169,23 @@ def test_an_interrupted_run_resumes_to_the_same_result(trained, data, tmp_path):
         process.send_signal(signal.SIGINT)
         assert process.wait(30) == 130
     assert 23 <= saved_steps < len(state_of(tmp_path / "run")["losses"]) < 300
-    assert "began with --seed 1, not --seed 2" in run("train", data, "--out", tmp_path / "run", "--seed", 2).stderr
-    assert run("train", data, "--out", tmp_path / "run", "--steps", 300).returncode == 0
+    assert "began with --seed 1, not --seed 2" in call("train", data, "--out", tmp_path / "run", "--seed", 2).stderr
+    assert call("train", data, "--out", tmp_path / "run", "--steps", 300).returncode == 0
     assert checkpoints.load(str(tmp_path / "run")).fingerprint == checkpoints.load(str(trained)).fingerprint
 
 
 def test_a_folder_that_holds_something_else_is_left_alone(data, tmp_path):
     (tmp_path / "thesis.txt").write_text("mine")
-    assert "holds something other" in run("train", data, "--out", tmp_path).stderr
+    assert "holds something other" in call("train", data, "--out", tmp_path).stderr
     assert [path.name for path in tmp_path.iterdir()] == ["thesis.txt"]
 
 
 def test_a_model_without_its_training_state_is_left_alone(trained, data, tmp_path):
     folder = shutil.copytree(trained, tmp_path / "run")
     (folder / "training/state.safetensors").write_bytes(b"cut short")
-    assert "is damaged" in run("train", data, "--out", folder).stderr
+    assert "is damaged" in call("train", data, "--out", folder).stderr
     (folder / "training/state.safetensors").unlink()
-    assert "--init" in run("train", data, "--out", folder, "--steps", 1).stderr
+    assert "--init" in call("train", data, "--out", folder, "--steps", 1).stderr
     assert checkpoints.load(str(folder)).fingerprint == checkpoints.load(str(trained)).fingerprint
 
 
@@ -149,17 +194,37 @@ def test_going_on_keeps_edits_to_the_notes_and_needs_the_same_data(trained, data
     (folder / "denoised.json").write_text('{"classes": ["night", "day"]}')
     (draft := folder / "training/.state.safetensors.1.draft").write_text("left by a kill")
     np.save(tmp_path / "other.npy", SHADES[:9])
-    assert "not the data" in run("train", tmp_path / "other.npy", "--out", folder, "--steps", 301).stderr
-    run("train", data, "--out", folder, "--steps", 301).check_returncode()
+    assert "not the data" in call("train", tmp_path / "other.npy", "--out", folder, "--steps", 301).stderr
+    call("train", data, "--out", folder, "--steps", 301).check_returncode()
     before, after = (checkpoints.load(str(place)) for place in (trained, folder))
     assert not torch.equal(after.unet.conv_out.weight, before.unet.conv_out.weight)
     assert after.classes == ("night", "day") and not draft.exists()
 
 
 def test_a_timed_run_at_another_size_from_another_model(trained, data, tmp_path):
-    run("train", data, "--out", tmp_path, "--init", trained, "--size", 12, "--minutes", 0.02).check_returncode()
+    call("train", data, "--out", tmp_path, "--init", trained, "--size", 12, "--minutes", 0.02).check_returncode()
     model = checkpoints.load(str(tmp_path))
     assert (model.shape, model.classes) == ((1, 12, 12), ("dark", "light"))
+
+
+@pytest.mark.lengthy
+def test_minutes_stop_a_run_and_count_over_resumes(data, tmp_path):
+    state, far_off = tmp_path / "training/state.safetensors", 5000  # The step at which a run that ignored them ends.
+
+    def train(minutes):
+        result = call("train", data, "--out", tmp_path, *SMALL, "--steps", far_off, "--minutes", minutes)
+        assert result.returncode == 0, result.stderr
+        with safetensors.safe_open(state, "pt") as saved:
+            return len(saved.get_tensor("losses")), float(saved.metadata()["seconds"]), result.stderr
+
+    steps, seconds, _ = train(0.01)
+    assert 0 < steps < far_off and seconds >= 0.6
+    same_steps, _, log = train(0.01)
+    assert same_steps == steps and f"already at step {steps}" in log
+
+    safetensors.torch.save_file(state_of(tmp_path), state, {"format": STATE_FORMAT, "seconds": "3600"})
+    more_steps, seconds, log = train(60.02)
+    assert f"resuming at step {steps}" in log and more_steps < far_off and seconds >= 3601.2
 
 
 @pytest.mark.parametrize(("flip", "sides"), [(None, {-1}), (True, {-1, 1})])
@@ -173,9 +238,9 @@ def test_pictures_are_flipped_only_on_request(flip, sides):
 
 def test_work_that_cannot_end_well_is_refused_at_once(trained, data, tmp_path):
     (tmp_path / "file").touch()
-    assert "lower --batch" in run("train", data, "--out", tmp_path / "run", "--batch", 10**10).stderr
-    assert "cannot write" in run("calibrate", trained, "--out", tmp_path / "file/tables.json").stderr
-    assert "cannot write" in run("evaluate", trained, data, "--sheet", tmp_path / "file/sheet.png").stderr
+    assert "lower --batch" in call("train", data, "--out", tmp_path / "run", "--batch", 10**10).stderr
+    assert "cannot write" in call("calibrate", trained, "--out", tmp_path / "file/tables.json").stderr
+    assert "cannot write" in call("evaluate", trained, data, "--sheet", tmp_path / "file/sheet.png").stderr
 
 
 def torchrun(processes, *arguments):
@@ -187,6 +252,7 @@ def torchrun(processes, *arguments):
     return result
 
 
+@pytest.mark.processes
 def test_the_default_batch_fits_the_process_with_least_memory(data, tmp_path):
     needs = footprint.measure(trainer_for(width=8).plan.architecture, CPU, bf16=False, compiled=False)
     room_for_five = int(needs.least(5) * footprint.HEADROOM)
@@ -203,6 +269,7 @@ def test_the_default_batch_fits_the_process_with_least_memory(data, tmp_path):
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 @pytest.mark.parametrize("batch", [32, 256])
+@pytest.mark.lengthy
 def test_the_measured_footprint_brackets_the_memory_of_real_steps(precision, batch):
     gpu = torch.device("cuda", 0)
     with simulate():
@@ -244,13 +311,14 @@ def test_a_cpu_computes_in_bf16_only_if_it_has_the_instructions(has_bf16, monkey
     assert (torch.bfloat16 in seen) == has_bf16
 
 
+@pytest.mark.processes
 def test_two_processes_train_as_one_and_diffusers_loads_the_result(data, tmp_path):
     arguments = ["train", str(data), *map(str, SMALL), "--no-classes", "--out"]
     for length in ("--steps=5", "--steps=10"):
         result = torchrun(2, "-m", "denoised", *arguments, tmp_path / "two", length)
     assert "resuming at step 5" in result.stderr
     assert (tmp_path / "two/samples/0000005.png").exists()
-    run(*arguments, tmp_path / "one", "--steps=10").check_returncode()
+    call(*arguments, tmp_path / "one", "--steps=10").check_returncode()
     one, two = (state_of(tmp_path / name)["weight/conv_out.weight"] for name in ("one", "two"))
     assert one.abs().max() > 1e-4 and torch.allclose(one, two, atol=1e-5)
 
@@ -261,6 +329,7 @@ def test_two_processes_train_as_one_and_diffusers_loads_the_result(data, tmp_pat
     assert torch.allclose(theirs.unet(x, 500).sample, plain(ours.unet)(x, [500], [0]), atol=1e-5)
 
 
+@pytest.mark.lengthy
 def test_fine_tuning_starts_from_any_model(tmp_path):
     models.save(tmp_path, {"out_channels": 6}, {"variance_type": "learned_range"})
     base, x = checkpoints.load(str(tmp_path)), torch.randn(1, 3, 8, 8)

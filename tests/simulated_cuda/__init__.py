@@ -9,8 +9,8 @@ Only torch is patched. The kernels are the CPU's, so it shows nothing of a GPU's
 nothing, and there is no NCCL, pinned memory or generator on the device.
 """
 
-from tests.simulated_cuda.commands import COMMAND, run, spawn
+from tests.simulated_cuda.commands import COMMAND, call, run, spawn
 from tests.simulated_cuda.machine import BREACH, CONTEXT, EXIT_BREACH, Machine
 from tests.simulated_cuda.patching import BreachError, simulate
 
-__all__ = ["BREACH", "COMMAND", "CONTEXT", "EXIT_BREACH", "BreachError", "Machine", "run", "simulate", "spawn"]
+__all__ = ["BREACH", "COMMAND", "CONTEXT", "EXIT_BREACH", "BreachError", "Machine", "call", "run", "simulate", "spawn"]
