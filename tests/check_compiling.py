@@ -64,6 +64,8 @@ def test_training_is_compiled_by_default_follows_the_uncompiled_and_resumes_exac
 
     uncompiled, unbroken, broken = (state_of(tmp_path / name) for name in ("uncompiled", "unbroken", "broken"))
     torch.testing.assert_close(broken, unbroken, rtol=0, atol=0)
+    # The skip connections let the loss fall even if whole levels get no gradient.
+    assert [name for name in unbroken if uncompiled[name].any() and not unbroken[name].any()] == []
     assert unbroken["losses"][-5:].mean() < 0.7 * unbroken["losses"][:5].mean()
     torch.testing.assert_close(unbroken["losses"], uncompiled["losses"], rtol=0.05, atol=0)
     ours, theirs = (state["weight/conv_out.weight"] for state in (unbroken, uncompiled))  # It starts at zero.
