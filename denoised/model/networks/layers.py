@@ -52,7 +52,7 @@ class Resnet(nn.Module):
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         h = self.norm1(x)
         if self.resample == "up":
-            x, h = F.interpolate(x, scale_factor=2.0), F.interpolate(h, scale_factor=2.0)
+            x, h = _doubled(x), _doubled(h)
         elif self.resample == "down":
             x, h = F.avg_pool2d(x, 2), F.avg_pool2d(h, 2)
         h, time = self.conv1(h), condition[:, self.columns]
@@ -98,7 +98,7 @@ class Upsample(nn.Module):
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        return self.conv(F.interpolate(x, scale_factor=2.0))
+        return self.conv(_doubled(x))
 
 
 class TimeEmbedding(nn.Module):
@@ -117,6 +117,16 @@ class TimeEmbedding(nn.Module):
         angles = timesteps[:, None] * torch.exp(-log_period * ranks / (half - self.config.freq_shift))
         waves = [angles.cos(), angles.sin()] if self.config.flip_sin_to_cos else [angles.sin(), angles.cos()]
         return self.linear_2(F.silu(self.linear_1(F.pad(torch.cat(waves, dim=1), (0, odd)))))
+
+
+def _doubled(x: Tensor) -> Tensor:
+    """Each pixel as four."""
+    if not (x.requires_grad and torch.compiler.is_compiling()):
+        return F.interpolate(x, scale_factor=2.0)
+    # In torch 2.13, the compiled gradient of `interpolate` is zero for a 4×4 map in bf16.
+    n, channels, height, width = x.shape
+    repeated = x.permute(0, 2, 3, 1)[:, :, None, :, None].expand(n, height, 2, width, 2, channels)
+    return repeated.reshape(n, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
 
 
 def embedding_width(config: Architecture) -> int:
