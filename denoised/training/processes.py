@@ -1,5 +1,6 @@
 """The processes that torchrun starts for one run. Without torchrun there is one."""
 
+import gc
 import logging
 import os
 from collections.abc import Iterator
@@ -29,6 +30,7 @@ def joined(device: torch.device) -> Iterator[None]:
     logging.getLogger("denoised").setLevel(logging.INFO if leads() else logging.WARNING)
     yield
     distributed.barrier()  # torchrun ends all processes if one fails in leaving, and the first may still be saving.
+    gc.collect()  # A model that still held the group would keep its threads, which can abort the process as it exits.
     distributed.destroy_process_group()
 
 

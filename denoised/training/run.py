@@ -33,26 +33,31 @@ SAVE_SECONDS = 120
 
 def train(data: Path, out: Path, flags: Flags, steps: int | None, minutes: float | None, settings: Settings) -> bool:
     """Returns whether the run reached its end, which is whichever of `steps` and `minutes` comes first."""
-    began, folder, device = time.monotonic(), RunFolder(out), processes.own_device(settings.device)
+    began, device = time.monotonic(), processes.own_device(settings.device)
     no_room = f"{device} is out of memory; free some, or begin a run with a lower --batch, --size or --width"
+    folder = RunFolder(out)
     with devices.explain_out_of_memory(no_room), processes.joined(device), ExitStack() as resources:
         if processes.leads():
             folder.read_plan()  # Refuse a foreign folder before putting even a lock in it.
             resources.enter_context(locked(out, "another `denoised train` is writing to it"))
             discard_drafts(out)
-        trainer = _prepare(data, folder, flags, device, settings.compile)
-        earlier = folder.restore(trainer) if folder.has_state else 0.0
-        if len(set(processes.from_each(len(trainer.losses)))) > 1:
-            raise UserError(f"the hosts' copies of {out} are at different steps; share one folder")
-        last_step = steps or (math.inf if minutes else DEFAULT_STEPS)
-        seconds = 60 * minutes if minutes else math.inf
-        if len(trainer.losses) >= last_step or earlier >= seconds:
-            log.info("already at step %d; raise --steps or --minutes to go on", len(trainer.losses))
-        elif trainer.losses:
-            log.info("resuming at step %d", len(trainer.losses))
-        finished = _loop(trainer, folder, began - earlier, last_step, seconds)
+        # The trainer gets no name here, so that it is gone before the processes part.
+        return _run(_prepare(data, folder, flags, device, settings.compile), folder, began, steps, minutes)
+
+
+def _run(trainer: Trainer, folder: RunFolder, began: float, steps: int | None, minutes: float | None) -> bool:
+    earlier = folder.restore(trainer) if folder.has_state else 0.0
+    if len(set(processes.from_each(len(trainer.losses)))) > 1:
+        raise UserError(f"the hosts' copies of {folder.path} are at different steps; share one folder")
+    last_step = steps or (math.inf if minutes else DEFAULT_STEPS)
+    seconds = 60 * minutes if minutes else math.inf
+    if len(trainer.losses) >= last_step or earlier >= seconds:
+        log.info("already at step %d; raise --steps or --minutes to go on", len(trainer.losses))
+    elif trainer.losses:
+        log.info("resuming at step %d", len(trainer.losses))
+    finished = _loop(trainer, folder, began - earlier, last_step, seconds)
     if finished:
-        log.info("trained for %d steps; serve it with: denoised serve --model %s", len(trainer.losses), out)
+        log.info("trained for %d steps; serve it with: denoised serve --model %s", len(trainer.losses), folder.path)
     else:
         log.info("saved at step %d; the same command resumes", len(trainer.losses))
     return finished
