@@ -11,6 +11,7 @@ import safetensors.torch
 import torch
 from diffusers import DPMSolverMultistepScheduler, UniPCMultistepScheduler
 
+import denoised
 from denoised.errors import UserError
 from denoised.model import checkpoints
 from denoised.settings import parse_model
@@ -114,6 +115,12 @@ def test_the_unet_of_a_latent_pipeline_is_not_served_as_pixels(folder, tiny, par
         shutil.copytree(folder / "unet", folder / "vqvae")
     with pytest.raises(UserError, match=r"latent .* \(it has vqvae\)"):
         fingerprint(folder / part)
+
+
+def test_a_default_sampler_that_does_not_exist_is_refused(folder):
+    (folder / "denoised.json").write_text('{"sampler": "euler"}')
+    with pytest.raises(UserError, match="sampler='euler' must be one of ddpm"):
+        denoised.load(folder)
 
 
 def test_a_pickle_runs_no_code(folder, tmp_path):

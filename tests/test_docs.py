@@ -29,6 +29,10 @@ def test_the_api_examples(client, tmp_path):
         assert (tmp_path / name).read_bytes().startswith(b"\x89PNG")
 
 
+def test_schemas_keep_their_published_names(client):
+    assert {"Job", "Order", "Card", "Page"} <= client.get("/openapi.json").json()["components"]["schemas"].keys()
+
+
 def test_the_nginx_configuration(shared, tmp_path):
     api, port = shared.start_api(api_keys="key", root_path="/diffusion/", default_model="tiny"), free_port()
     [site] = blocks("deployment.md", "nginx")

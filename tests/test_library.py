@@ -17,6 +17,7 @@ from denoised.model.loading import load_pipeline
 from denoised.pictures import png
 from denoised.settings import Settings
 from tests.pictures import file_of, linear_profile, quarters
+from tests.test_docs import blocks
 
 MASK = Image.fromarray(np.tile(np.arange(64) < 24, (64, 1)))
 
@@ -86,9 +87,31 @@ def test_a_picture_is_the_same_however_it_is_given(loaded, file, tmp_path):
     assert len({loaded["tiny"].edit(way, strength=0)[0].tobytes() for way in ways}) == 1
 
 
-def test_a_pictures_record_draws_it_again(loaded):
+def test_a_pictures_record_is_saved_and_draws_it_again(loaded, tmp_path):
     _, second = loaded["pets"].generate(n=np.int64(2), steps=3)
-    assert files(loaded["pets"].generate(**json.loads(second.info["denoised"])["request"])) == files([second])
+    second.save(tmp_path / "saved.png")
+    record = png.provenance((tmp_path / "saved.png").read_bytes())
+    assert record == json.loads(second.info["denoised"])
+    assert files(loaded["pets"].generate(**record["request"])) == files([second])
+
+
+def test_with_no_seed_a_picture_depends_on_its_noise_alone(loaded):
+    model = loaded["pets"]
+    noise = torch.stack([noise_of(seed, model) for seed in (1, 2, 1)])
+    first, second, third = (image.tobytes() for image in model.generate(noise=noise))
+    assert first == third == model.generate(seed=1, label=0, sampler="unipc")[0].tobytes() != second
+    assert files(model.generate(noise=noise, sampler="ddpm", steps=3)[::2]) == 2 * files(
+        model.generate(noise=noise[0], sampler="ddpm", steps=3)
+    )
+
+
+def test_the_examples_in_its_manual(tiny, tmp_path, monkeypatch):
+    (tmp_path / "mine").symlink_to(tiny)
+    monkeypatch.chdir(tmp_path)
+    for block in blocks("library.md", "python"):
+        exec(block, names := {})
+        assert len({image.tobytes() for image in names["images"]}) == 8
+    assert Image.open("denoising.gif").n_frames > 1
 
 
 def test_the_callers_noise_takes_the_place_of_the_seeds(loaded):
@@ -117,13 +140,14 @@ def test_a_trajectory_has_an_estimate_for_each_step_and_ends_in_the_picture(load
         (lambda model: model.generate(noise=torch.zeros(2, 8, 8, 3)), r"must have \(n, 3, 8, 8\)"),
         (lambda model: model.generate(noise=torch.zeros(2, 3, 8, 8), n=3), "noise is for 2"),
         (lambda model: model.generate(noise=torch.full((3, 8, 8), torch.nan)), "NaN"),
+        (lambda model: model.generate(noise=[0.5]), "not list"),
         (lambda model: model.edit("no-such.png"), "is not a file"),
         (lambda model: model.edit(np.zeros((8, 8, 3))), "not ndarray"),
         (lambda model: model.edit(None), "needs an image"),
         (lambda model: model.trajectory(mask=MASK), "needs an image"),
         (lambda model: model.trajectory(steps=0), "steps=0"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_what_only_a_caller_in_python_can_get_wrong(loaded, call, words):
     with pytest.raises(denoised.UserError, match=words):

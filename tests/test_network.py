@@ -5,7 +5,7 @@ import torch
 
 from denoised.errors import UserError
 from denoised.model import checkpoints
-from denoised.model.loading import pipeline_around
+from denoised.model.loading import pipeline_for
 from denoised.model.networks import fusion
 from denoised.model.networks.denoiser import plain
 from denoised.model.runtime import runner
@@ -19,7 +19,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 
 
 def draw(tuned, sampler, steps, seeds):
-    pipeline = pipeline_around(tuned)
+    pipeline = pipeline_for(tuned)
     return pipeline.draw(pipeline.recipe(pipeline.samplers.table(sampler, steps)), seeds).pixels
 
 

@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 
 import denoised
-from denoised.model.sampling.samplers import FITTED, SAMPLERS
+from denoised.jobs.request import FITTED
+from denoised.model.sampling.samplers import SAMPLERS
 from denoised.pictures import png
 from tests import simulated_cuda
 from tests.forking import ForkingDeployment

@@ -124,6 +124,15 @@ def test_a_job_that_does_not_fit_its_model_fails_alone(pipeline, misfit):
     assert (bad.error, len(good.decoded), engine.scheduler.tasks) == (MALFORMED, 1, [])
 
 
+def test_a_job_that_cannot_be_encoded_for_lack_of_memory_is_handed_back_and_stops_no_other(pipeline, monkeypatch):
+    engine, large, small = engine_with(pipeline, {"n": 2}, {"steps": 1})
+    with monkeypatch.context() as patched, pytest.raises(MemoryError):
+        patched.setattr(Pipeline, "prepare", lambda *_: bytearray(2**60))
+        engine.turn()
+    engine.turn()
+    assert (len(small.decoded), large.has_results, make_report(large, pipeline, 60).hand_back) == (1, True, True)
+
+
 def test_a_job_goes_on_from_its_saved_states_but_not_in_other_arithmetic(pipeline):
     engine, first = engine_with(pipeline, {"n": 2})
     for _ in range(3):

@@ -10,7 +10,7 @@ from torch import Tensor
 from denoised.doctor.finding import Finding
 from denoised.model.cards import card_of
 from denoised.model.checkpoints import Checkpoint
-from denoised.model.loading import pipeline_around
+from denoised.model.loading import pipeline_for
 from denoised.model.pipeline import Pipeline
 from denoised.model.runtime.devices import explain_out_of_memory
 from denoised.model.runtime.runner import ModelRunner
@@ -26,7 +26,7 @@ def try_model(checkpoint: Checkpoint, device: torch.device, settings: Settings) 
     with explain_out_of_memory(f"{device} ran out of memory in a full batch; stop what else uses it"):
         runner = ModelRunner(checkpoint, device, settings.precision, settings.compile)
         yield _form(runner)
-        pipeline = pipeline_around(runner)
+        pipeline = pipeline_for(runner)
         yield _same_bytes(pipeline)
         yield _samplers(pipeline)
         yield _speed(pipeline)

@@ -15,7 +15,7 @@ from denoised.settings import Settings
 
 def load_pipeline(source: str, settings: Settings) -> Pipeline:
     """On the first device that the settings allow."""
-    return pipeline_around(load_runner(source, settings))
+    return pipeline_for(load_runner(source, settings))
 
 
 def load_runner(source: str, settings: Settings) -> ModelRunner:
@@ -25,7 +25,7 @@ def load_runner(source: str, settings: Settings) -> ModelRunner:
     return ModelRunner(checkpoint, device, settings.precision, settings.compile)
 
 
-def pipeline_around(runner: ModelRunner) -> Pipeline:
+def pipeline_for(runner: ModelRunner) -> Pipeline:
     checkpoint = runner.checkpoint
     pipeline = Pipeline(checkpoint, runner, SamplerSet(checkpoint), runner.batch, runner.precision, runner.signature)
     return replace(pipeline, samplers=SamplerSet(checkpoint, fitted.history(checkpoint), flow_is_safe(pipeline)))

@@ -12,7 +12,7 @@ from queue import SimpleQueue
 import torch
 
 from denoised.model.cards import cards_of
-from denoised.model.loading import load_runner, pipeline_around
+from denoised.model.loading import load_runner, pipeline_for
 from denoised.model.runtime.devices import is_out_of_memory
 from denoised.model.sampling.samplers import follows_flow
 from denoised.queue.scripts import Unreachable
@@ -33,7 +33,7 @@ def load(spec: ModelSpec, settings: Settings) -> ServedModel:
     if runner.device.type == "cuda":
         torch.set_num_threads(1)  # What is left for the host is small, and idle threads would spin.
     log.info("%s on %s: %s %s, batches of %d", spec.name, runner.device, runner.form, runner.precision, runner.batch)
-    pipeline = pipeline_around(runner)
+    pipeline = pipeline_for(runner)
     cards, samplers = cards_of(spec.name, pipeline), pipeline.samplers
     if unsafe := cards[0].unsafe_samplers:
         log.info("%s seems briefly trained: %s give noisy pictures, and are not offered", spec.name, ", ".join(unsafe))
