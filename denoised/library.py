@@ -2,7 +2,9 @@
 
 import io
 import os
+import zlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -117,13 +119,20 @@ class Model:
         if image is not None and isinstance(asked, EditRequest):
             mask_file = None if mask is None else _as_file(mask, "mask")
             inputs, asked.repaint = edit_inputs.prepare(_as_file(image, "image"), mask_file, asked.repaint, card)
+        if start is not None and asked.seed is None:
+            return self._from_noise_alone(asked, card, inputs, start)
         request = resolve(asked, card)
         seeds = [request.seed_of(index) for index in range(request.n)]
-        if start is not None and asked.seed is None:  # Each picture is then to depend on its noise alone.
-            seeds = [0] * request.n
-            if not (asked.sampler or asked.eta or follows_flow(request.sampler)) and FLOW_SAMPLER in card.samplers:
-                request = resolve(asked.model_copy(update={"sampler": FLOW_SAMPLER}), card)
         return _Work(request, self._pipeline.prepare(request, inputs), seeds, start)
+
+    def _from_noise_alone(self, asked: GenerateRequest, card: Card, inputs: dict[str, bytes], noise: Tensor) -> _Work:
+        """So that a picture depends on nothing but its own noise, and if possible smoothly."""
+        request = resolve(asked, card)
+        if not (asked.sampler or asked.eta or follows_flow(request.sampler)) and FLOW_SAMPLER in card.samplers:
+            request = resolve(asked.model_copy(update={"sampler": FLOW_SAMPLER}), card)
+        recipe = self._pipeline.prepare(request, inputs)
+        seeds = [zlib.crc32(each.numpy().tobytes()) for each in noise]  # For a sampler that adds further noise.
+        return _Work(request, replace(recipe, conditions=recipe.conditions[:1]), seeds, noise)
 
     def _checked_noise(self, noise: Noise) -> Tensor:
         if not isinstance(noise, Tensor | np.ndarray):

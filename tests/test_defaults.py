@@ -57,7 +57,9 @@ def test_a_models_own_sampler_gives_way_only_to_a_table_that_fits_the_request(pe
 
 def test_an_unsafe_flow_is_used_only_when_spelled_out(model):
     unsafe = SamplerSet(model, calibrated(model), flow_is_safe=False)
-    assert card_of("model", unsafe).samplers == ["ddpm", "dpmpp-sde", "langevin", "sde", "pc"]
+    assert card_of("model", unsafe).unsafe_samplers.keys() >= {"fitted", "unipc", "dpmpp", "ddim"}
+    assert set(card_of("model", unsafe).samplers) >= {"ddpm", "dpmpp-sde", "langevin", "sde", "pc"}
+    assert not card_of("model", unsafe).unsafe_samplers.keys() & card_of("model", unsafe).samplers
     assert [chosen(unsafe), chosen(unsafe, steps=6)] == [("dpmpp-sde", 25), ("dpmpp-sde", 6)]
     assert chosen(unsafe, eta=1) == ("ddim", 50)  # It then adds as much noise as ddpm.
     for sampler in ("fitted", "unipc", "dpmpp", "ddim"):

@@ -100,16 +100,16 @@ def test_with_no_seed_a_picture_depends_on_its_noise_alone(loaded):
     noise = torch.stack([noise_of(seed, model) for seed in (1, 2, 1)])
     first, second, third = (image.tobytes() for image in model.generate(noise=noise))
     assert first == third == model.generate(seed=1, label=0, sampler="unipc")[0].tobytes() != second
-    assert files(model.generate(noise=noise, sampler="ddpm", steps=3)[::2]) == 2 * files(
-        model.generate(noise=noise[0], sampler="ddpm", steps=3)
-    )
+    # This sampler all but forgets its starting noise, so its further noise must differ too.
+    first, second, third = (np.asarray(image, int) for image in model.generate(noise=noise, sampler="dpmpp-sde"))
+    by_seed = [np.asarray(image, int) for image in model.generate(n=2, seed=0, label=0, sampler="dpmpp-sde")]
+    assert (first == third).all() and abs(first - second).mean() > abs(by_seed[0] - by_seed[1]).mean() / 2
 
 
 def test_the_examples_in_its_manual(tiny, tmp_path, monkeypatch):
-    (tmp_path / "mine").symlink_to(tiny)
     monkeypatch.chdir(tmp_path)
     for block in blocks("library.md", "python"):
-        exec(block, names := {})
+        exec(block.replace("load()", f"load({str(tiny)!r})"), names := {})
         assert len({image.tobytes() for image in names["images"]}) == 8
     assert Image.open("denoising.gif").n_frames > 1
 
@@ -143,11 +143,12 @@ def test_a_trajectory_has_an_estimate_for_each_step_and_ends_in_the_picture(load
         (lambda model: model.generate(noise=[0.5]), "not list"),
         (lambda model: model.edit("no-such.png"), "is not a file"),
         (lambda model: model.edit(np.zeros((8, 8, 3))), "not ndarray"),
+        (lambda model: model.edit(MASK, strenght=0.3), "did you mean strength"),
         (lambda model: model.edit(None), "needs an image"),
         (lambda model: model.trajectory(mask=MASK), "needs an image"),
         (lambda model: model.trajectory(steps=0), "steps=0"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_what_only_a_caller_in_python_can_get_wrong(loaded, call, words):
     with pytest.raises(denoised.UserError, match=words):

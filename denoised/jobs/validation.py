@@ -20,6 +20,7 @@ _ADVICE = {
     **dict.fromkeys(("width", "height", "size"), "a model draws at the one size in GET /v1/models"),
     **dict.fromkeys(("image", "mask", *EditRequest.model_fields.keys() - GenerateRequest.model_fields), "see /v1/edit"),
     "scheduler": "use sampler",
+    "generator": "use seed",
 }
 
 
@@ -27,16 +28,16 @@ def validate(kind: type[Fields], fields: Mapping[str, Any]) -> Fields:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:
-        raise UserError(explain(error.errors())) from error
+        raise UserError(explain(error.errors(), kind)) from error
 
 
-def explain(faults: Sequence[Mapping[str, Any]]) -> str:
+def explain(faults: Sequence[Mapping[str, Any]], kind: type[GenerateRequest] = GenerateRequest) -> str:
     """Name each field, its value and what is allowed."""
     sentences: dict[str, str] = {}
     for fault in faults[:10]:
         name = next((str(part) for part in fault["loc"] if part not in ("query", "path", "header")), "the body")
         if fault["type"] == "extra_forbidden":
-            sentences[name] = f"{name!r:.80} is not a field; {_advise(name)}"
+            sentences[name] = f"{name!r:.80} is not a field; {_advise(name, list(kind.model_fields))}"
         else:
             allowed = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
             sentences.setdefault(name, f"{name}={fault['input']!r:.80} {_range_of(name) or allowed}")
@@ -53,8 +54,7 @@ def _range_of(name: str) -> str | None:
     return f"must be {kind} from {schema['minimum']:.0f} to {schema['maximum']:.0f}"
 
 
-def _advise(name: str) -> str:
-    fields = list(GenerateRequest.model_fields)
+def _advise(name: str, fields: list[str]) -> str:
     if alike := difflib.get_close_matches(name.lower(), fields, 1):
         return _ADVICE.get(name, f"did you mean {alike[0]}?")
     return _ADVICE.get(name, f"the fields are {', '.join(fields)}")
