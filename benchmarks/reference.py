@@ -8,7 +8,7 @@ from denoised.model.codec import to_pixels
 from denoised.model.pipeline import Pipeline
 from denoised.model.sampling import timesteps
 from denoised.model.sampling.quality import compare
-from denoised.model.sampling.samplers import dpmpp
+from denoised.model.sampling.solvers import dpmpp
 from denoised.pictures import png
 
 SEEDS = range(32)
