@@ -8,7 +8,6 @@ from denoised.doctor.trial import try_model
 from denoised.errors import UserError
 from denoised.model.checkpoints import Checkpoint
 from denoised.model.runtime import devices
-from denoised.model.sampling.samplers import check_name
 from denoised.settings import Settings
 
 
@@ -27,7 +26,6 @@ def examine(settings: Settings, models: Mapping[str, Callable[[], Checkpoint]]) 
     for name, load in models.items() if found else ():
         try:
             checkpoint = load()
-            check_name(checkpoint.metadata.sampler, "denoised.json", allow_fitted=False)
             yield Finding("Model", "{0}: {3}×{2}, channels: {1}".format(name, *checkpoint.shape))
             yield from try_model(checkpoint, found[0], settings)
         except UserError as error:

@@ -10,7 +10,7 @@ from torch import Tensor
 from denoised.doctor.finding import Finding
 from denoised.model.cards import card_of
 from denoised.model.checkpoints import Checkpoint
-from denoised.model.loading import pipeline_for
+from denoised.model.loading import pipeline_for, runner_for
 from denoised.model.pipeline import Pipeline
 from denoised.model.runtime.devices import explain_out_of_memory
 from denoised.model.runtime.runner import ModelRunner
@@ -24,7 +24,7 @@ COMPARED_STEPS = 2
 
 def try_model(checkpoint: Checkpoint, device: torch.device, settings: Settings) -> Iterator[Finding]:
     with explain_out_of_memory(f"{device} ran out of memory in a full batch; stop what else uses it"):
-        runner = ModelRunner(checkpoint, device, settings.precision, settings.compile)
+        runner = runner_for(checkpoint, device, settings)
         yield _form(runner)
         pipeline = pipeline_for(runner)
         yield _same_bytes(pipeline)

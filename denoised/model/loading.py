@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from denoised.model import checkpoints
 from denoised.model.calibration.flow_check import flow_is_safe
 from denoised.model.pipeline import Pipeline
@@ -20,7 +22,10 @@ def load_pipeline(source: str, settings: Settings) -> Pipeline:
 
 def load_runner(source: str, settings: Settings) -> ModelRunner:
     device = devices.visible(settings.device)[0]
-    checkpoint = checkpoints.load(source)
+    return runner_for(checkpoints.load(source), device, settings)
+
+
+def runner_for(checkpoint: checkpoints.Checkpoint, device: torch.device, settings: Settings) -> ModelRunner:
     check_name(checkpoint.metadata.sampler, "denoised.json", allow_fitted=False)
     return ModelRunner(checkpoint, device, settings.precision, settings.compile)
 

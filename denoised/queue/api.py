@@ -1,4 +1,4 @@
-"""The API's side of Redis: submit, read, download and cancel."""
+"""The API's side of Redis: submit, read and cancel."""
 
 import asyncio
 import json
