@@ -23,6 +23,7 @@ quick: .venv/.dev
 # Many tests mostly wait, so four at once suit two cores. ARGS="-n 0" runs one at a time.
 test: install .venv/.dev
 	@scripts/provide docker-compose docker-compose
+	@scripts/provide weed seaweedfs
 	@for program in chromium nginx g++ openssl curl; do scripts/provide $$program || exit; done
 	$(BIN)/pytest -n 4 $(ARGS)
 

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field, PositiveFloat, PositiveInt, ValidationError, field_validator
+from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from denoised.errors import UserError, describe
@@ -25,6 +25,7 @@ def _lower(value: Any) -> Any:
 
 
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split)]
+Bytes = Annotated[ByteSize, Field(gt=0)]  # Also as people write them: 20GB, 512 MiB.
 
 
 def _default_data_dir() -> Path:
@@ -35,6 +36,7 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="DENOISED_", env_ignore_empty=True)
 
     redis_url: str | None = Field(None, repr=False)
+    results_url: str | None = Field(None, repr=False)
     data_dir: Path = Field(default_factory=_default_data_dir)
     result_ttl_seconds: PositiveFloat = 24 * 3600
     replaced_model_seconds: PositiveFloat = 600
@@ -45,12 +47,19 @@ class Settings(BaseSettings):
     port: int = Field(8000, ge=0, le=65535)
     root_path: str = ""
     api_keys: CommaList = Field([], repr=False)
+    accounts_file: Path | None = None
     cors_origins: CommaList = []
     default_model: str | None = None
     max_queued_per_key: PositiveInt = 5_000_000  # Network evaluations.
     max_queued: PositiveInt = 20_000_000
-    max_stored_bytes: PositiveInt = 2**30
+    max_stored_bytes: Bytes | None = None  # The store decides.
+    max_redis_bytes: Bytes = ByteSize(2**30)
     max_wait_seconds: PositiveFloat = 300
+
+    # Webhooks.
+    webhook_hosts: CommaList = []
+    webhook_secret: str | None = Field(None, repr=False)
+    webhook_workers: int = Field(4, ge=1, le=256)
 
     # Workers.
     models: CommaList = [DEFAULT_MODEL]
@@ -64,6 +73,18 @@ class Settings(BaseSettings):
     def heartbeat_seconds(self) -> float:
         """Several fit in a lease, so that one that is late loses no job."""
         return self.lease_seconds / 5
+
+    @property
+    def needs_keys(self) -> bool:
+        return bool(self.api_keys or self.accounts_file)
+
+    @field_validator("webhook_hosts")
+    @classmethod
+    def _hosts_alone(cls, hosts: list[str]) -> list[str]:
+        for host in hosts:
+            if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", host):
+                raise ValueError("list each as host or host:port, with no scheme, path or wildcard")
+        return hosts
 
     @field_validator("root_path")
     @classmethod

@@ -27,9 +27,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 FIXTURES_WITH_PROCESSES = {"shared", "deployment", "shared_service"}
-PROGRAMS = ("python", "redis-server", "valkey-server", "docker-compose", "node")  # Playwright runs on node.
+PROGRAMS = ("python", "redis-server", "valkey-server", "docker-compose", "weed", "node")  # Playwright runs on node.
 # A parallel run ends soonest if these begin first. The others follow in alphabetical order.
-LONGEST_FILES = ["faults", "training", "pinning", "on_simulated_cuda", "api", "load", "serve", "samplers", "oracle"]
+LONGEST_FILES = ["faults", "training", "stores", "pinning", "on_simulated_cuda", "api", "load", "serve", "rq_tools"]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -88,6 +88,16 @@ def pets(tmp_path_factory):
     unet = {"sample_size": (8, 12), "in_channels": 1, "out_channels": 1, "num_class_embeds": 4}
     models.save(folder, unet, {"prediction_type": "v_prediction"})
     (folder / "denoised.json").write_text(json.dumps({"classes": ["cat", "chèvre", "<b>dog"], "guidance": 2}))
+    return folder
+
+
+@pytest.fixture(scope="session")
+def large(tmp_path_factory):
+    """512×512, for a worker with a trivial network."""
+    from tests import models
+
+    folder = tmp_path_factory.mktemp("models") / "large"
+    models.save(folder, {"sample_size": 512})
     return folder
 
 

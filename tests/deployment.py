@@ -12,7 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 import redis
+from prometheus_client.parser import text_string_to_metric_families
 
 from denoised.queue.private_redis import PrivateRedis
 
@@ -85,6 +87,11 @@ class Client(httpx.Client):
     def draw(self, **fields):
         return self.pictures(self.submit(**fields))
 
+    def metric(self, name, **labels):
+        families = text_string_to_metric_families(self.get("/metrics").raise_for_status().text)
+        samples = (sample for family in families for sample in family.samples)
+        return next((s.value for s in samples if (s.name, s.labels) == (f"denoised_{name}", labels)), None)
+
     def workers(self):
         return max((card["workers"] for card in self.get("/v1/models").json().get("models", [])), default=0)
 
@@ -95,7 +102,8 @@ class Deployment:
     def __init__(self, folder, **settings):
         self.folder = Path(folder)
         self._private = PrivateRedis(self.folder)
-        self.settings = {"redis_url": self._private.url, **settings}
+        self.results = self.folder / "results"
+        self.settings = {"redis_url": self._private.url, "results_url": self.results.as_uri(), **settings}
         self.redis = redis.Redis.from_url(self._private.url)
         self.processes = []
 
@@ -104,8 +112,7 @@ class Deployment:
 
     def __exit__(self, *_):
         for process in reversed(self.processes):
-            process.kill()
-            process.wait()
+            kill_with_children(process)
         self.redis.close()
 
     def spawn(self, command, env=None, cwd=ROOT):
@@ -144,8 +151,29 @@ class Deployment:
         eventually(lambda: text in process.log.read_text() or process.poll() is not None, seconds)
         assert text in process.log.read_text(), process.log.read_text()
 
+    def start_webhooks(self, **settings):
+        process = self.spawn([*DENOISED, "webhooks"], environment(**self.settings | settings))
+        self.await_log(process, "delivers webhooks")
+        return process
+
+    def objects(self):
+        """In the folder store."""
+        return sorted(path for path in self.results.iterdir() if not path.name.startswith("."))
+
     def logs(self):
         return "".join(process.log.read_text() for process in self.processes)
+
+
+def kill_with_children(process):
+    children = []
+    if process.poll() is None:
+        with suppress(psutil.NoSuchProcess):
+            children = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.wait()
+    for child in children:
+        with suppress(psutil.NoSuchProcess):
+            child.kill()
 
 
 def pause(process):

@@ -17,6 +17,9 @@ from denoised.model.runtime.runner import ModelRunner
 from denoised.model.sampling import fitted
 from denoised.model.sampling.sampler_set import SamplerSet
 from denoised.pictures import png
+from denoised.queue.connection import Connection
+from denoised.results.folder_store import FolderStore
+from denoised.results.storage import Storage
 from denoised.settings import parse_model, read_settings
 from denoised.worker.engine import Engine
 from denoised.worker.io_loop import ServedModel
@@ -61,13 +64,22 @@ def short_of_memory_at_first(function):
     return call
 
 
+def dying_after(function):
+    def call(*arguments):
+        function(*arguments)
+        os._exit(139)
+
+    return call
+
+
 def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     parser.add_argument("--delay", type=float, default=0)
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--trivial", action="store_true")
-    parser.add_argument("--fault", choices=["crash", "sticky", "hang", "nan", "inf", "memory", "elsewhere", "seed"])
+    faults = ["crash", "sticky", "hang", "nan", "inf", "memory", "elsewhere", "seed", "uncommitted"]
+    parser.add_argument("--fault", choices=faults)
     options = parser.parse_args()
     logging.basicConfig(level="INFO")
     spec, cpu = parse_model(options.model), torch.device("cpu")
@@ -82,8 +94,11 @@ def main():
     if options.fault == "elsewhere":
         for owner, name in [(Pipeline, "prepare"), (PixelCodec, "decode"), (png, "encode")]:
             setattr(owner, name, short_of_memory_at_first(getattr(owner, name)))
+    if options.fault == "uncommitted":
+        FolderStore.put = dying_after(FolderStore.put)
     model = ServedModel(cards_of(spec.name, pipeline), Engine(pipeline))
-    sys.exit(Worker([model], settings).run())
+    connection = Connection(settings)
+    sys.exit(Worker([model], connection, Storage(connection)).run())
 
 
 if __name__ == "__main__":

@@ -230,9 +230,9 @@ def test_progress_previews_and_cancelling(client):
 
 def test_previews_are_not_made_until_asked_for(client, shared):
     job = client.when(client.submit(sampler="ddpm"), lambda job: job["progress"]["done"] > 100)
-    assert not any(name.startswith(b"preview") for name in shared.redis.hkeys(f"denoised:scratch:{job['id']}"))
+    assert not shared.redis.exists(f"denoised:previews:{job['id']}")
     client.get(job["urls"]["preview"])
-    assert b"preview:0" in shared.redis.hkeys(f"denoised:scratch:{job['id']}")
+    assert shared.redis.hexists(f"denoised:previews:{job['id']}", 0)
 
 
 def test_events_carry_the_job_until_it_ends(client):

@@ -1,8 +1,8 @@
 """An accepted job ends exactly once, with the same bytes, through every fault."""
 
+import json
 import signal
 import time
-import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -35,7 +35,7 @@ def evaluations(deployment):
 
 
 def await_saved_state(deployment, job):
-    eventually(lambda: deployment.redis.hexists(f"denoised:scratch:{job['id']}", "state:0"))
+    eventually(lambda: deployment.redis.hexists(f"denoised:files:{job['id']}", "state:0"))
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
@@ -55,7 +55,7 @@ def test_a_lost_workers_job_resumes_elsewhere(deployment, api, tiny, undisturbed
         resume(first)
         deployment.await_log(first, f"job {job['id']} dropped")
         assert api.job(job) == ended
-        assert not deployment.redis.exists(f"denoised:scratch:{job['id']}")
+        assert sorted(deployment.redis.hkeys(f"denoised:files:{job['id']}")) == [b"0", b"1", b"2"]
 
 
 def test_sigterm_hands_back_with_state_and_uses_no_attempt(deployment, api, tiny, undisturbed):
@@ -144,15 +144,19 @@ def test_malformed_payloads_fail_alone_and_run_nothing(deployment, api, tiny, tm
     worker = deployment.start_worker(tiny)
     pause(worker)
     damaged = [api.submit() for _ in range(3)]
-    for job, payload in zip(damaged, [b"junk", zlib.compress(b"[1, 2, 3, {}]"), zlib.compress(b"7")], strict=True):
-        deployment.redis.hset(f"rq:job:{job['id']}", "data", payload)
+    disagreeing = json.dumps(damaged[0]["request"] | {"n": 2})
+    for job, description in zip(damaged, [disagreeing, b"\xffjunk", "7"], strict=True):
+        deployment.redis.hset(f"rq:job:{job['id']}", "description", description)
     [queue] = rq.Queue.all(deployment.redis)
     foreign = queue.enqueue("os.mkdir", str(tmp_path / "ran"))
     queue.push_job_id("never-existed")
     sound = api.submit()
     resume(worker)
     assert api.ended(sound)["status"] == "succeeded"
-    assert {api.ended(job)["error"] for job in damaged} == {"its payload in the queue is malformed"}
+    assert api.ended(damaged[0])["error"] == "its payload in the queue is malformed"
+    assert [api.get(job["urls"]["job"]).status_code for job in damaged] == [200, 410, 410]
+    assert [job["id"] for job in api.get("/v1/jobs").json()["jobs"]] == [sound["id"], damaged[0]["id"]]
+    assert api.delete(damaged[1]["urls"]["job"]).status_code == 204
     assert foreign.id not in queue.job_ids and not (tmp_path / "ran").exists()
 
 

@@ -1,6 +1,7 @@
 """Caps, fairness, expiry and operating under load."""
 
 import asyncio
+import json
 import resource
 import subprocess
 import sys
@@ -28,27 +29,12 @@ def test_queued_work_is_capped_for_each_key_and_overall(deployment, tiny):
     first.submit(steps=100)
 
 
-def test_under_pressure_only_downloaded_results_go(deployment, tiny):
-    client = deployment.start_api(max_stored_bytes=12_000).client
-    deployment.start_worker(tiny)
-    kept = []
-    while (response := client.post("/v1/generate", json={"n": 2}, headers={"Prefer": "wait"})).is_success:
-        kept.append(response.json())
-    assert (response.status_code, "retry-after" in response.headers) == (503, True)
-    client.get(kept[0]["images"][0]["url"])
-    assert client.post("/v1/generate", json={"n": 2}).status_code == 503
-    client.get(kept[1]["urls"]["zip"])
-    for _ in range(10):
-        client.draw(n=2)
-    assert [client.get(job["urls"]["job"]).status_code for job in kept] == [200, 404] + [200] * (len(kept) - 2)
-
-
 def test_one_key_cannot_take_all_the_storage(deployment, tiny):
-    greedy = deployment.start_api(key="a", api_keys="a,b", max_stored_bytes=50_000).client
+    greedy = deployment.start_api(key="a", api_keys="a,b", max_stored_bytes=80_000).client
     pause(deployment.start_worker(tiny))
     assert [greedy.post("/v1/generate").status_code for _ in range(20)][::19] == [202, 429]
     Client(greedy.base_url, "b").submit(n=4)
-    assert greedy.post("/v1/generate", json={"n": 40}).status_code == 422
+    assert greedy.post("/v1/generate", json={"n": 80}).status_code == 422
 
 
 def test_nothing_of_a_job_is_left_after_expiry(deployment, tiny):
@@ -73,7 +59,8 @@ def test_nothing_of_a_job_is_left_after_expiry(deployment, tiny):
         return repr({key: readers[redis.type(key)](key) for key in redis.keys()})  # noqa: SIM118
 
     eventually(lambda: not any(job["id"] in everything() for job in jobs))
-    assert set(redis.hvals("denoised:usage")) == {b"0"}
+    assert not redis.exists("denoised:totals")
+    eventually(lambda: not deployment.objects())
 
 
 def test_one_keys_backlog_does_not_starve_anothers_job(deployment, tiny):
@@ -110,9 +97,9 @@ def test_a_new_worker_shares_a_queued_backlog_and_rq_info_is_right(deployment, t
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
     report = eventually(lambda: (report := rq_info()).count(" busy ") == 2 and report)
-    assert "/local 2, 4 executing, 0 finished, 0 failed" in report
+    assert ":local 2, 4 executing, 0 finished, 0 failed" in report
     stored = [Job.fetch(job["id"], deployment.redis, serializer="json") for job in jobs]
-    assert len({job.worker_name for job in stored[:4]}) == 2 and stored[0].kwargs == jobs[0]["request"]
+    assert len({job.worker_name for job in stored[:4]}) == 2 and json.loads(stored[0].description) == jobs[0]["request"]
     assert [client.job(job)["status"] for job in jobs] == ["running"] * 4 + ["queued"] * 2
     assert first.poll() is second.poll() is None
 

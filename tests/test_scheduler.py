@@ -13,7 +13,7 @@ from denoised.model.pipeline import Pipeline
 from denoised.pictures import png
 from denoised.queue.worker import Claim, ClaimLimits
 from denoised.worker.engine import Engine
-from denoised.worker.reports import make_report
+from denoised.worker.reports import make_draft
 from denoised.worker.scheduler import Scheduler, claim_limits
 from denoised.worker.task import MALFORMED, Task
 from tests.pictures import file_of, quarters
@@ -21,8 +21,8 @@ from tests.pictures import file_of, quarters
 
 def task(group="a", n=1, scratch=None, **fields):
     request = {"model": "m", "fingerprint": "f", "n": n, "seed": 0, "sampler": "ddpm", "steps": 10} | fields
-    claim = Claim("id", "execution", group, b"1", b"", "0" * n, False, scratch or {})
-    return Task(claim, ResolvedRequest(**request))
+    claim = Claim("id", "execution", group, b"", "0" * n, False, "redis", {})
+    return Task(claim, ResolvedRequest(**request), scratch or {})
 
 
 def scheduler_of(batch, *tasks):
@@ -114,7 +114,16 @@ def test_the_engine_finishes_a_short_job_among_a_long_one_and_counts_its_work(pi
 def test_an_edit_with_no_steps_goes_through_in_batches_too(pipeline):
     engine, edit = engine_with(pipeline, {"n": 9, "strength": 0, "scratch": {"source": file_of(quarters(8))}})
     assert [engine.turn() and len(edit.decoded) for _ in range(3)] == [4, 8, 9]
-    assert (png.decode(make_report(edit, pipeline, 60).images[8]) == png.decode(file_of(quarters(8)))).all()
+    assert (png.decode(make_draft(edit, pipeline, 60).images["8"]) == png.decode(file_of(quarters(8)))).all()
+
+
+def test_a_task_waits_while_its_pictures_are_not_delivered(pipeline, monkeypatch):
+    monkeypatch.setattr("denoised.worker.task.BACKLOG_BYTES", 5 * 8 * 8 * 3)
+    engine, held_up, other = engine_with(pipeline, {"n": 40, "steps": 1}, {"steps": 30})
+    while engine.scheduler.has_work:
+        engine.turn()
+    assert (len(held_up.decoded), len(other.decoded)) == (6, 1)
+    assert len(make_draft(held_up, pipeline, 60).images) == 6 and engine.scheduler.has_work
 
 
 @pytest.mark.parametrize("misfit", [{"fingerprint": "other"}, {"steps": 2000}, {"strength": 1}, {"label_pin": "1:a"}])
@@ -130,14 +139,14 @@ def test_a_job_that_cannot_be_encoded_for_lack_of_memory_is_handed_back_and_stop
         patched.setattr(Pipeline, "prepare", lambda *_: bytearray(2**60))
         engine.turn()
     engine.turn()
-    assert (len(small.decoded), large.has_results, make_report(large, pipeline, 60).hand_back) == (1, True, True)
+    assert (len(small.decoded), large.has_results, make_draft(large, pipeline, 60).report.hand_back) == (1, True, True)
 
 
 def test_a_job_goes_on_from_its_saved_states_but_not_in_other_arithmetic(pipeline):
     engine, first = engine_with(pipeline, {"n": 2})
     for _ in range(3):
         engine.turn()
-    saved = {f"state:{i}": state for i, state in make_report(first, pipeline, 60, hand_back=True).states.items()}
+    saved = make_draft(first, pipeline, 60, hand_back=True).states
     for signature, work_left in [(pipeline.signature, 12), ("other", 18)]:
         engine, resumed = engine_with(replace(pipeline, signature=signature), {"n": 2, "scratch": saved})
         engine.turn()

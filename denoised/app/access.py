@@ -1,38 +1,81 @@
 """Who is calling."""
 
 import hashlib
-import hmac
+import logging
 
 from fastapi import Request
 from starlette.exceptions import HTTPException
 
+from denoised.app.accounts import OPEN_OWNER, Account, accounts_of_keys, parse_accounts
+from denoised.errors import UserError
 from denoised.queue.api import Caller
+from denoised.settings import Settings
 
-OPEN_OWNER = "local"
+log = logging.getLogger(__name__)
+
+_ANYONE = Account(OPEN_OWNER, OPEN_OWNER)
 
 
-class Keys:
-    def __init__(self, keys: list[str]) -> None:
-        self._owners = [(hashlib.sha256(key.encode()).digest(), _owner_name(key)) for key in keys]
+class Access:
+    def __init__(self, settings: Settings) -> None:
+        self._is_open, self._file = not settings.needs_keys, settings.accounts_file
+        self._of_settings = accounts_of_keys(settings.api_keys)
+        self._contents: bytes | None = None
+        self._fault: str | None = None
+        self._use(self._of_settings)
+        self._read_file()
 
-    def owner(self, request: Request) -> str:
-        if not self._owners:
-            return OPEN_OWNER
+    def reload(self) -> None:
+        """A broken edit changes nothing, and is logged once."""
+        try:
+            if self._read_file():
+                log.info("read %s: there are %d accounts with keys", self._file, len(self.accounts))
+            self._fault = None
+        except UserError as error:
+            if str(error) != self._fault:
+                log.error("%s; the accounts stay as they were", error)
+            self._fault = str(error)
+
+    def account(self, request: Request) -> Account:
+        if self._is_open:
+            return _ANYONE
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        offered = hashlib.sha256(key.strip().encode("latin-1")).digest()
-        matches = [owner for digest, owner in self._owners if hmac.compare_digest(digest, offered)]
-        if scheme.lower() != "bearer" or not matches:
+        account = self._by_digest.get(_digest(key.strip().encode("latin-1")))
+        if scheme.lower() != "bearer" or not account:
             fault = "the API key is not known" if scheme.lower() == "bearer" else "an API key is needed"
             raise HTTPException(401, f"{fault}; send `Authorization: Bearer <key>`", {"WWW-Authenticate": "Bearer"})
-        return matches[0]
+        return account
+
+    def owner(self, request: Request) -> Caller:
+        return Caller(self.account(request).owner)
 
     def reader(self, request: Request) -> Caller:
         """A job's token reads that job, and can do nothing else."""
-        if self._owners and request.scope["query_string"] and (token := request.query_params.get("token")):
+        if not self._is_open and request.scope["query_string"] and (token := request.query_params.get("token")):
             return Caller(token=token)
-        return Caller(self.owner(request))
+        return self.owner(request)
+
+    def _read_file(self) -> bool:
+        """Returns whether it has changed."""
+        if not self._file:
+            return False
+        try:
+            contents = self._file.expanduser().read_bytes()
+            if contents == self._contents:
+                return False
+            self._use(parse_accounts(contents, self._of_settings))
+        except (OSError, UserError) as error:
+            reason = error.strerror if isinstance(error, OSError) else error
+            raise UserError(f"cannot use the accounts file {self._file}: {reason}") from error
+        self._contents = contents
+        return True
+
+    def _use(self, by_key: dict[str, Account]) -> None:
+        self._by_digest = {_digest(key.encode()): account for key, account in by_key.items()}
+        self.accounts = [_ANYONE] if self._is_open else list(dict.fromkeys(by_key.values()))
+        self.owners_in_file = {key: account.owner for key, account in by_key.items() if key not in self._of_settings}
 
 
-def _owner_name(key: str) -> str:
-    """What Redis knows a key by. The hash is slow, so that a copy of Redis does not give weak keys away."""
-    return hashlib.pbkdf2_hmac("sha256", key.encode(), b"denoised owner", 100_000).hex()[:16]
+def _digest(key: bytes) -> bytes:
+    """Keys are looked up by it, so the time taken says nothing about them."""
+    return hashlib.sha256(key).digest()

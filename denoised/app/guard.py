@@ -27,7 +27,7 @@ class Guard:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         headers = Headers(scope=scope)
-        if not self._settings.api_keys and (fault := self._foreign(headers)):
+        if not self._settings.needs_keys and (fault := self._foreign(headers)):
             return await respond(403, fault)(scope, receive, send)
         limit = MAX_UPLOAD_BYTES if scope["path"].endswith("/v1/edit") else MAX_BODY_BYTES
         received = 0

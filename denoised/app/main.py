@@ -55,7 +55,7 @@ def create_app(settings: Settings, only_models: Sequence[str] = ()) -> FastAPI:
             allow_origins=settings.cors_origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["Location", "Retry-After", "Content-Disposition"],
+            expose_headers=["Location", "Retry-After", "Content-Disposition", "ETag"],
         )
     _complete_openapi(app)
     return app

@@ -15,8 +15,9 @@ from starlette.requests import ClientDisconnect
 from denoised.errors import UserError
 from denoised.jobs.resolving import VersionGone
 from denoised.jobs.validation import explain
-from denoised.queue.api import NoSuchJob
+from denoised.queue.api import DamagedJob, NoSuchJob
 from denoised.queue.scripts import Unreachable
+from denoised.results.store import ObjectMissing, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -66,8 +67,13 @@ async def _handle(request: Request, error: Exception) -> Response:
             return respond(422, str(error))
         case NoSuchJob():
             return respond(404, "there is no such job; it may have expired or been deleted")
-        case Unreachable():
-            return respond(503, "the job store cannot be reached; try again", {"Retry-After": "1"})
+        case DamagedJob():
+            return respond(410, "the job's record in Redis is damaged; delete it, and submit it again")
+        case ObjectMissing():
+            log.error("the result store has lost %r", str(error))
+            return respond(410, "the picture is missing from the result store; post the job's request to draw it again")
+        case Unreachable() | StoreUnavailable():
+            return respond(503, f"{error.public_cause}; try again", {"Retry-After": "1"})
         case ClientDisconnect():
             return respond(400, "the client hung up")
     return respond(500, "an unexpected error; the server's log has the details")
@@ -79,7 +85,10 @@ def install(app: FastAPI) -> None:
         RequestValidationError,
         UserError,
         NoSuchJob,
+        DamagedJob,
+        ObjectMissing,
         Unreachable,
+        StoreUnavailable,
         ClientDisconnect,
         Exception,
     )

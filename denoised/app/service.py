@@ -1,7 +1,6 @@
 """What the routes of one API process share."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
@@ -9,16 +8,16 @@ from contextlib import asynccontextmanager, suppress
 
 from fastapi import Request
 
-from denoised.app.access import Keys
+from denoised.app.access import Access
+from denoised.app.upkeep import Upkeep
 from denoised.jobs.card import Card
 from denoised.jobs.job import StoredJob
 from denoised.queue.api import ApiQueue, Caller
 from denoised.queue.changes import ENDED, Changes
+from denoised.queue.connection import Connection
 from denoised.queue.scripts import Unreachable
-from denoised.results.redis_store import RedisStore
+from denoised.results.storage import Storage
 from denoised.settings import Settings, parse_model
-
-log = logging.getLogger(__name__)
 
 CARDS_FRESH_SECONDS = 0.25
 REREAD_SECONDS = 3  # Queue position and time left change with no announcement.
@@ -28,8 +27,10 @@ CLOSING_GRACE_SECONDS = 20
 class Service:
     def __init__(self, settings: Settings, only_models: Sequence[str] = ()) -> None:
         self._only_models = only_models  # Set where no other worker can ever join, to hide models served before.
-        self.settings, self.keys, self.queue = settings, Keys(settings.api_keys), ApiQueue(settings)
-        self.changes, self.results = Changes(self.queue.redis), RedisStore(self.queue)
+        self.settings, self.access, connection = settings, Access(settings), Connection(settings)
+        self.queue, self.storage = ApiQueue(connection), Storage(connection)
+        self.changes, self.upkeep = Changes(self.queue.redis), Upkeep(connection, self.storage, self.access)
+        connection.check_at_start()
         first_model = parse_model(settings.models[0]).name if "models" in settings.model_fields_set else None
         self.default_model = settings.default_model or first_model
         self._cards: list[Card] = []
@@ -38,11 +39,12 @@ class Service:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        chores = [asyncio.create_task(self.changes.listen()), asyncio.create_task(self._sweep())]
+        self.upkeep.start()
+        listening = asyncio.create_task(self.changes.listen())
         yield
-        for chore in chores:
-            chore.cancel()
-        await asyncio.wait(chores, timeout=1)
+        self.upkeep.stop()
+        listening.cancel()
+        await asyncio.wait([listening], timeout=1)
         await self.queue.redis.aclose()
 
     def begin_closing(self) -> None:
@@ -78,20 +80,6 @@ class Service:
         async for latest in self.follow(job, caller, seconds, patient=patient):
             job = latest
         return job
-
-    async def _sweep(self) -> None:
-        reachable = True
-        while True:
-            try:
-                await self.queue.sweep()
-                reachable = True
-            except Unreachable as error:
-                if reachable:
-                    log.warning("waiting for Redis: %s", error)
-                reachable = False
-            except Exception:
-                log.exception("the sweep failed")
-            await asyncio.sleep(self.settings.heartbeat_seconds)
 
 
 def service_of(request: Request) -> Service:

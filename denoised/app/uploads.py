@@ -13,7 +13,8 @@ from starlette.datastructures import UploadFile
 from denoised.errors import UserError
 from denoised.jobs import edit_inputs
 from denoised.jobs.card import Card
-from denoised.jobs.request import EditRequest, Repaint
+from denoised.jobs.options import EditSubmission
+from denoised.jobs.request import Repaint
 
 # Threads of their own, so that large photos neither hold up other requests nor pile up in memory.
 _DECODERS = ThreadPoolExecutor(2, "decoder")
@@ -28,7 +29,7 @@ class Files(NamedTuple):
 
 
 def form_schema() -> dict[str, Any]:
-    schema = EditRequest.model_json_schema()
+    schema = EditSubmission.model_json_schema()
     file = {"type": "string", "format": "binary"}
     properties = {"image": file, "mask": file, **schema["properties"]}
     return {"type": "object", "properties": properties, "required": ["image"], "additionalProperties": False}

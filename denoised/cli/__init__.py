@@ -5,6 +5,7 @@ Each command imports what it needs when it runs, so that help is instant and the
 
 import logging
 import sys
+from typing import Annotated
 
 import typer
 
@@ -21,6 +22,7 @@ for command in (
     serving.serve,
     serving.api,
     serving.worker,
+    serving.webhooks,
     generating.generate,
     modelling.calibrate,
     modelling.train,
@@ -29,6 +31,21 @@ for command in (
     serving.health,
 ):
     app.command()(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print("denoised", version("denoised"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    pass
 
 
 class _ToCurrentStderr(logging.StreamHandler):

@@ -1,4 +1,4 @@
-"""`denoised serve`, `api`, `worker` and `health`."""
+"""`denoised serve`, `api`, `worker`, `webhooks` and `health`."""
 
 import signal
 import sys
@@ -22,11 +22,14 @@ DataDir = Annotated[Path | None, typer.Option(help="Where jobs are kept.", show_
 
 
 def serve(model: Models = None, host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
-    """Run the API, a worker for each device and, unless DENOISED_REDIS_URL is set, a private Redis."""
+    """Run the API, a worker for each device, webhook workers and, unless DENOISED_REDIS_URL is set, a private Redis."""
     from denoised.launch.stack import run_stack
     from denoised.settings import read_settings
+    from denoised.webhooks.signing import check_secret
 
-    raise typer.Exit(run_stack(read_settings(models=model, host=host, port=port, data_dir=data_dir)))
+    settings = read_settings(models=model, host=host, port=port, data_dir=data_dir)
+    check_secret(settings)
+    raise typer.Exit(run_stack(settings))
 
 
 def api(
@@ -55,6 +58,8 @@ def worker(model: Models = None) -> None:
         signal.signal(number, lambda *_: sys.exit(0))
     from denoised.launch.stack import run_workers
     from denoised.model.runtime.devices import visible
+    from denoised.queue.connection import Connection
+    from denoised.results.storage import Storage
     from denoised.settings import parse_models, read_settings
     from denoised.worker.main import Worker, load
 
@@ -62,17 +67,37 @@ def worker(model: Models = None) -> None:
     specs, devices = parse_models(settings.models), visible(settings.device)
     if len(devices) > 1:
         raise typer.Exit(run_workers(settings, [str(device) for device in devices]))
-    raise typer.Exit(Worker([load(spec, settings) for spec in specs], settings).run())
+    connection = Connection(settings)
+    connection.check_at_start()  # These first, since loading can take minutes.
+    storage = Storage(connection)
+    raise typer.Exit(Worker([load(spec, settings) for spec in specs], connection, storage).run())
+
+
+def webhooks(queue: Annotated[str | None, typer.Option(hidden=True)] = None) -> None:
+    """Deliver webhooks with RQ's workers, on the Redis at DENOISED_REDIS_URL."""
+    from denoised.launch.stack import run_webhooks
+    from denoised.settings import read_settings
+    from denoised.webhooks.pool import run_pool
+    from denoised.webhooks.signing import check_secret
+
+    settings = read_settings()
+    check_secret(settings)
+    if queue:
+        return run_pool(settings, queue)
+    hosts = ", ".join(settings.webhook_hosts) or "no host, as DENOISED_WEBHOOK_HOSTS is empty"
+    print(f"denoised delivers webhooks to {hosts}", flush=True)
+    raise typer.Exit(run_webhooks(settings))
 
 
 def health() -> None:
     """Succeed if a worker on this host is serving; for container health checks."""
+    from denoised.queue.connection import Connection
     from denoised.queue.scripts import Unreachable
-    from denoised.queue.worker import WorkerQueue
+    from denoised.queue.worker import host_has_worker
     from denoised.settings import read_settings
 
     try:
-        serving = WorkerQueue(read_settings()).host_has_worker()
+        serving = host_has_worker(Connection(read_settings()))
     except Unreachable as error:
         sys.exit(f"denoised: cannot reach Redis: {error}")
     if not serving:

@@ -3,9 +3,9 @@
 from datetime import datetime
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field, Json
+from pydantic import BaseModel, Field, Json, field_validator
 
-from denoised.jobs.request import ResolvedRequest, seed_of
+from denoised.jobs.request import ResolvedRequest
 
 Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
 STATUS_OF_RQ: dict[str, Status] = {
@@ -17,12 +17,29 @@ STATUS_OF_RQ: dict[str, Status] = {
 }
 
 
+class Delivery(BaseModel):
+    """How a job's webhook is going. The URL is left out, as it may hold a secret."""
+
+    status: Literal["waiting", "pending", "delivered", "failed"] = Field(
+        "waiting", description="`waiting` for the job to end; `pending` while attempts remain."
+    )
+    attempts: int = 0
+    error: str | None = Field(None, description="Why the last attempt failed.")
+
+    @field_validator("error")
+    @classmethod
+    def _empty_is_none(cls, error: str | None) -> str | None:
+        return error or None
+
+
 class StoredJob(BaseModel):
     """What Redis reports of a job."""
 
     id: str
     rq_status: str = Field(alias="status")
-    request: Json[dict[str, Any]]
+    request: Json[ResolvedRequest]
+    metadata: Json[dict[str, Any]] | None = None
+    webhook: Delivery | None = None
     token: str
     ready: str  # "1" or "0" for each image.
     done: int
@@ -42,7 +59,7 @@ class StoredJob(BaseModel):
         return STATUS_OF_RQ[self.rq_status]
 
     def seed_of(self, index: int) -> int:
-        return seed_of(self.request["seed"], index)
+        return self.request.seed_of(index)
 
 
 class Progress(BaseModel):
@@ -76,12 +93,14 @@ class Job(BaseModel):
     progress: Progress
     queue_position: int | None = Field(description="1 is next. Short jobs may go sooner.")
     eta_seconds: float | None
-    waiting_for: str | None = Field(description="The worker that a queued job needs, while there is none.")
+    waiting_for: str | None = Field(description="What holds the job up, such as a worker that it needs.")
     attempts: int
     images: list[Image] = Field(description="The finished ones.")
     seeds: list[int] = Field(description="Of every image, finished or not.")
     grid_columns: int = Field(description="Of the preview, and of the grid of a job that succeeded.")
     urls: Links
+    metadata: dict[str, Any] | None
+    webhook: Delivery | None
     error: str | None
     created_at: datetime
     started_at: datetime | None

@@ -22,6 +22,7 @@ _ADVICE = {
     "scheduler": "use sampler",
     "generator": "use seed",
 }
+_NOT_QUOTED = ("metadata", "webhook")  # They may be long, or secret.
 
 
 def validate(kind: type[Fields], fields: Mapping[str, Any]) -> Fields:
@@ -40,7 +41,8 @@ def explain(faults: Sequence[Mapping[str, Any]], kind: type[GenerateRequest] = G
             sentences[name] = f"{name!r:.80} is not a field; {_advise(name, list(kind.model_fields))}"
         else:
             allowed = fault["msg"].removeprefix("Value error, ").removeprefix("Input ")
-            sentences.setdefault(name, f"{name}={fault['input']!r:.80} {_range_of(name) or allowed}")
+            shown = name if name in _NOT_QUOTED else f"{name}={fault['input']!r:.80}"
+            sentences.setdefault(name, f"{shown} {_range_of(name) or allowed}")
     return "; ".join(sentences.values())
 
 

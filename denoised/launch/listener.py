@@ -12,7 +12,7 @@ def listen(settings: Settings) -> socket.socket:
     host, port = settings.host.strip("[]"), settings.port
     try:
         family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))  # IPv4 first.
-        if not settings.api_keys and not ipaddress.ip_address(address[0]).is_loopback:
+        if not settings.needs_keys and not ipaddress.ip_address(address[0]).is_loopback:
             raise UserError(
                 f"listening on {host} would let anyone in; first set a key, as in"
                 " `export DENOISED_API_KEYS=$(openssl rand -hex 24)`"

@@ -10,12 +10,14 @@ from denoised.errors import UserError
 from denoised.files import locked
 from denoised.launch.listener import listen, url_of
 from denoised.launch.supervisor import Child, Supervisor, own_command
+from denoised.queue.layout import SLOW_WEBHOOK_QUEUE, WEBHOOK_QUEUE
 from denoised.queue.private_redis import PrivateRedis
+from denoised.queue.redis_files import RedisFiles
 from denoised.settings import Settings, parse_models
 
 
 def run_stack(settings: Settings) -> int:
-    """Redis, workers and API, until interrupted. Returns the exit status."""
+    """Redis, workers, webhook workers and API, until interrupted. Returns the exit status."""
     names = [spec.name for spec in parse_models(settings.models)]
     environment = {"DENOISED_DEFAULT_MODEL": settings.default_model or names[0]}
     with ExitStack() as resources:
@@ -28,10 +30,13 @@ def run_stack(settings: Settings) -> int:
             if (status := _start_redis(supervisor, redis, data_dir)) is not None:
                 return status
             environment["DENOISED_REDIS_URL"] = redis.url
+            # With a Redis of the user's, other hosts may take part, and they would not see this folder.
+            environment["DENOISED_RESULTS_URL"] = settings.results_url or (data_dir / "results").as_uri()
         api_command = own_command("api", "--fd", str(listener.fileno()))
         api_command += [f"--only={name}" for name in names if data_dir]
         api = Child("the API", api_command, environment, inherits=(listener.fileno(),))
-        supervisor.start([Child("the worker", _worker_command(settings), environment), api])
+        worker = Child("the worker", _worker_command(settings), environment)
+        supervisor.start([*_webhook_pools(settings, environment), worker, api])
         url = url_of(listener)
         if (status := supervisor.tend(until=lambda: _is_ready(url))) is not None:
             return status
@@ -46,18 +51,30 @@ def run_workers(settings: Settings, devices: list[str]) -> int:
         return supervisor.tend() or 0
 
 
+def run_webhooks(settings: Settings) -> int:
+    with Supervisor() as supervisor:
+        supervisor.start(_webhook_pools(settings, {}))
+        return supervisor.tend() or 0
+
+
+def _webhook_pools(settings: Settings, environment: dict[str, str]) -> list[Child]:
+    queues = [WEBHOOK_QUEUE, SLOW_WEBHOOK_QUEUE] if settings.webhook_hosts else []
+    return [Child(f"the pool of {queue}", own_command("webhooks", f"--queue={queue}"), environment) for queue in queues]
+
+
 def _worker_command(settings: Settings) -> list[str]:
     return own_command("worker", *(f"--model={spec}" for spec in settings.models))
 
 
 def _start_redis(supervisor: Supervisor, redis: PrivateRedis, data_dir: Path) -> int | None:
     redis.stop_leftover()
-    child = Child("Redis", redis.command)
+    files = RedisFiles(data_dir)
+    child = Child("Redis", redis.command, before_start=files.prepare, while_running=files.watch_disk)
     supervisor.start([child])
 
     def is_up() -> bool:
         if child.delay:
-            raise UserError(f"Redis did not start; the reason is at the end of {data_dir / 'redis.log'}")
+            raise UserError(f"Redis did not start: {files.why_it_failed()}")
         return redis.answers()
 
     return supervisor.tend(until=is_up)

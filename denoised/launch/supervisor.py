@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from denoised.errors import EXIT_UNUSABLE
@@ -24,12 +25,16 @@ class Child:
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
     inherits: tuple[int, ...] = ()
+    before_start: Callable[[], None] | None = None
+    while_running: Callable[[], None] | None = None  # Called a few times a second.
     process: "subprocess.Popen[bytes] | None" = None
     started_at: float = 0.0
     delay: float = 0.0
     due_at: float = 0.0
 
     def start(self) -> None:
+        if self.before_start:
+            self.before_start()
         self.started_at = time.monotonic()
         self.process = subprocess.Popen(
             self.command,
@@ -76,9 +81,12 @@ class Supervisor:
                 if child.process and (status := child.process.poll()) is not None:
                     if status == EXIT_UNUSABLE and not child.due_at:  # Once it has run, the others go on regardless.
                         return status
+                    _end_group(child.process)
                     self._schedule_restart(child, status)
                 if child.process is None and time.monotonic() >= child.due_at:
                     child.start()
+                if child.while_running:
+                    child.while_running()
             if until and until():
                 return None
             time.sleep(0.05 if until else 0.25)
@@ -100,8 +108,14 @@ class Supervisor:
         deadline, interruptions = time.monotonic() + STOP_SECONDS, self._interruptions
         while process.poll() is None and time.monotonic() < deadline and self._interruptions == interruptions:
             time.sleep(0.02)
-        process.kill()
+        _end_group(process)
         process.wait()
+
+
+def _end_group(process: "subprocess.Popen[bytes]") -> None:
+    """The process, and those that it forked. Each child leads a group of its own."""
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
 
 
 def _stop_with_parent() -> None:

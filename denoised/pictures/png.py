@@ -5,18 +5,22 @@ import json
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image, PngImagePlugin
 
 TEXT_KEY = "denoised"
 TEXT_FORMAT = 1
+PREVIEW_SIDE = 1024  # Of the whole sheet.
 
 
 def image_of(pixels: np.ndarray, record: dict[str, Any] | None = None) -> Image.Image:
     """As Pillow would open their PNG."""
-    picture = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
+    return with_record(Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels), record)
+
+
+def with_record(picture: Image.Image, record: dict[str, Any] | None) -> Image.Image:
     if record:
         picture.info[TEXT_KEY] = json.dumps({"format": TEXT_FORMAT, **record})
     return picture
@@ -27,11 +31,15 @@ def encode(pixels: np.ndarray, record: dict[str, Any] | None = None) -> bytes:
 
 
 def file_of(picture: Image.Image) -> bytes:
-    """With the picture's record, profile and orientation."""
     file = io.BytesIO()
+    write(picture, file)
+    return file.getvalue()
+
+
+def write(picture: Image.Image, file: IO[bytes]) -> None:
+    """With the picture's record, profile and orientation."""
     # On photographs, searching for repeats takes longer and saves nothing over run lengths.
     picture.save(file, "PNG", pnginfo=_text_of(picture), exif=picture.info.get("exif"), compress_type=zlib.Z_RLE)
-    return file.getvalue()
 
 
 def saving_record(picture: Image.Image) -> Image.Image:
@@ -47,16 +55,30 @@ def _text_of(picture: Image.Image) -> PngImagePlugin.PngInfo:
     return text
 
 
+def opened(png: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(png), formats=["PNG"])
+
+
 def decode(png: bytes) -> np.ndarray:
-    return np.atleast_3d(np.array(Image.open(io.BytesIO(png), formats=["PNG"])))
+    return np.atleast_3d(np.array(opened(png)))
 
 
 def provenance(png: bytes) -> dict[str, Any]:
-    return json.loads(Image.open(io.BytesIO(png), formats=["PNG"]).info[TEXT_KEY])
+    return json.loads(opened(png).info[TEXT_KEY])
 
 
 def columns_for(pictures: int) -> int:
     return math.ceil(math.sqrt(pictures))
+
+
+def preview_size(width: int, height: int, pictures: int) -> tuple[int, int]:
+    """Of each picture on the preview of a job with that many."""
+    scale = min(PREVIEW_SIDE / (max(width, height) * columns_for(pictures)), 1)
+    return max(int(width * scale), 1), max(int(height * scale), 1)
+
+
+def shrunk_for_preview(picture: Image.Image, pictures: int) -> Image.Image:
+    return picture.resize(preview_size(*picture.size, pictures), Image.Resampling.BOX)
 
 
 def sheet(pictures: Sequence[np.ndarray], columns: int | None = None) -> np.ndarray:

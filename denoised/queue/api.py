@@ -2,28 +2,34 @@
 
 import asyncio
 import json
+import math
 import secrets
+import time
 from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from pydantic import ValidationError
 from redis.asyncio import BlockingConnectionPool, Redis
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 from redis.commands.core import AsyncScript
-from rq.job import Job as RQJob
+from rq.utils import utcformat
 
 from denoised.jobs.card import Card, merged
 from denoised.jobs.job import StoredJob
+from denoised.jobs.place import REDIS_STORE, Place, parse_places
 from denoised.jobs.request import ResolvedRequest
-from denoised.queue import scripts
-from denoised.settings import Settings
+from denoised.queue import layout, scripts
+from denoised.queue.connection import Connection
 
-CONNECTIONS = 32  # Waiting clients hold none.
+CALLS_AT_ONCE = 31  # Each holds a connection. Waiting clients hold none.
 
 
 class Caller(NamedTuple):
-    """Known by an API key's owner name, or by one job's token."""
+    """Known by an account's name, or by one job's token."""
 
     owner: str | None = None
     token: str | None = None
@@ -36,121 +42,198 @@ class Idempotency(NamedTuple):
     request: str
 
 
-class Refused(Exception):
-    """`reason` is one of the outcomes of submit.lua; `seconds` is how long to wait, if waiting can help."""
+class NewJob(NamedTuple):
+    id: str
+    owner: str
+    request: ResolvedRequest
+    card: Card
+    store: str
+    inputs: Mapping[str, Place]
+    keep_seconds: float
+    idempotency: Idempotency | None
+    metadata: str | None  # JSON, as is `webhook`.
+    webhook: str | None
 
-    def __init__(self, reason: str, seconds: int | None = None) -> None:
-        self.reason, self.seconds = reason, seconds
+
+class Limits(NamedTuple):
+    """What a new job is checked against. Work is in evaluations."""
+
+    work: int
+    own_work: int
+    bytes: int | None  # None for a share of `room`.
+    own_bytes: int | None
+    room: int | None  # What the store's disk can still take.
+    memory: int  # For jobs whose pictures are not in Redis.
+    is_shared: bool  # Whether there are other accounts.
+
+
+class Preview(NamedTuple):
+    job: StoredJob
+    is_current: bool
+    finished: dict[int, Place]
+    estimates: dict[int, bytes]
+
+
+class Refused(Exception):
+    """`reason` is one of submit.lua's; `seconds` is how long to wait, if waiting can help."""
+
+    def __init__(self, reason: str, seconds: int | None = None, kept_bytes: int = 0, reserved_bytes: int = 0) -> None:
+        self.reason, self.seconds, self.kept_bytes, self.reserved_bytes = reason, seconds, kept_bytes, reserved_bytes
 
 
 class NoSuchJob(Exception):
     """It never existed, has expired, or is someone else's."""
 
 
+class DamagedJob(Exception):
+    """Something else has written over its record in Redis."""
+
+
 class ApiQueue:
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, connection: Connection) -> None:
+        """It answers once `connection` has been prepared, which is another thread's work."""
+        self._connection = connection
         # One retry replaces a connection that a restart of Redis left dead. Every script is safe to repeat.
         pool = BlockingConnectionPool.from_url(
-            scripts.redis_url(settings),
-            max_connections=CONNECTIONS,
+            scripts.redis_url(connection.settings),
+            max_connections=CALLS_AT_ONCE + 1,  # One listens for changes.
             timeout=None,
             socket_timeout=None,
             retry=Retry(NoBackoff(), 1),
         )
         self.redis = Redis.from_pool(pool)
         self._scripts: dict[str, AsyncScript] = {}
+        self._turns = asyncio.Semaphore(CALLS_AT_ONCE)
+        self._timed_out_at = -math.inf
 
-    async def submit(
-        self,
-        job_id: str,
-        request: ResolvedRequest,
-        card: Card,
-        owner: str,
-        inputs: Mapping[str, bytes],
-        idempotency: Idempotency | None,
-    ) -> StoredJob:
-        stored = RQJob.create(
-            "denoised.draw",  # A label only: workers never call what a payload names.
-            kwargs=request.model_dump(),
-            connection=self.redis,  # type: ignore[arg-type]
-            id=job_id,
-            origin=f"{card.version}/{owner}",
-            description=request.model_dump_json(),
-            serializer="json",
-        ).to_dict()
-        payload = stored.pop("data")
-        job = {name: value for name, value in stored.items() if value} | {
-            "id": job_id,
-            "format": scripts.JOB_FORMAT,
-            "enqueued_at": stored["created_at"],
-            "result_ttl": self._settings.result_ttl_seconds,
-            "version": card.version,
-            "owner": owner,
-            "token": secrets.token_urlsafe(18),
-            "total": request.n * request.evaluations_per_image,
-            "done": 0,
-            "ready": "0" * request.n,
-            "fetched": "0" * request.n,
-            "bytes": request.n * card.png_bytes + sum(map(len, inputs.values())),
-        }
-        if request.table:
-            job["table"] = request.table
-        if request.precision:
-            job |= {"precision": request.precision, "precision_asked": 1}
-        if idempotency:
-            job |= {"replay": f"{owner}:{idempotency.key}", "digest": idempotency.request}
-        limits = self._settings.model_dump(include={"max_queued_per_key", "max_queued", "max_stored_bytes"})
-        limits["several_keys"] = len(self._settings.api_keys) > 1
-        outcome, *rest = await self.run("submit", payload, *inputs.values(), job=job, inputs=[*inputs], **limits)
+    async def submit(self, job: NewJob, limits: Limits) -> StoredJob:
+        outcome, *details = await self._run(
+            "submit",
+            job=_fields_of(job),
+            inputs={name: str(place) for name, place in job.inputs.items()},
+            image_bytes=job.request.n * job.card.png_bytes,
+            limits=scripts.without_none(limits._asdict()),
+        )
         if outcome != b"accepted":
-            raise Refused(outcome.decode(), *rest)
-        return StoredJob.model_validate_json(rest[0])
+            raise Refused(outcome.decode(), *details)
+        return _job_of(details[0])
 
     async def replayed(self, owner: str, idempotency: Idempotency) -> StoredJob | None:
-        reply = await self.run("replay", replay=f"{owner}:{idempotency.key}", digest=idempotency.request)
-        return StoredJob.model_validate_json(reply) if reply else None
+        reply = await self._run("replay", replay=f"{owner}:{idempotency.key}", digest=idempotency.request)
+        return _job_of(reply) if reply else None
 
     async def read(self, job_id: str, caller: Caller) -> StoredJob:
-        return StoredJob.model_validate_json(await self.run_on_job("read", job_id, caller))
+        return _job_of(await self._run_on_job("read", job_id, caller))
 
-    async def page(self, owner: str, limit: int, before: float | None) -> list[StoredJob]:
-        cursor = None if before is None else repr(before)
-        return [
-            StoredJob.model_validate_json(j) for j in await self.run("list", owner=owner, limit=limit, before=cursor)
-        ]
+    async def locate(self, job_id: str, caller: Caller, index: int | None = None) -> tuple[StoredJob, dict[int, Place]]:
+        """Where one image is, or all those of a job that has ended."""
+        job, *places = await self._run_on_job("locate", job_id, caller, index=index)
+        return _job_of(job), parse_places(dict(enumerate(places, index or 0)))
 
-    async def cancel(self, job_id: str, caller: Caller, *, remove: bool = False) -> StoredJob:
-        return StoredJob.model_validate_json(await self.run_on_job("cancel", job_id, caller, remove=remove))
+    async def preview(self, job_id: str, caller: Caller) -> Preview:
+        """Asking starts the previews."""
+        job, is_current, places, previews = await self._run_on_job("preview", job_id, caller)
+        estimates = {index: preview for index, preview in enumerate(previews) if preview}
+        return Preview(_job_of(job), bool(is_current), parse_places(dict(enumerate(places))), estimates)
+
+    async def page(self, owner: str, limit: int, before: float | None) -> tuple[list[StoredJob], float | None]:
+        """Also the next page's `before`, if there is one."""
+        views, following = await self._run(
+            "list", owner=owner, limit=limit, before=None if before is None else repr(before)
+        )
+        jobs = []
+        for view in views:
+            with suppress(DamagedJob):
+                jobs.append(_job_of(view))
+        return jobs, following and float(following)
+
+    async def cancel(self, job_id: str, caller: Caller) -> StoredJob:
+        return _job_of(await self._run_on_job("cancel", job_id, caller))
+
+    async def delete(self, job_id: str, caller: Caller) -> None:
+        await self._run_on_job("cancel", job_id, caller, remove=True)
+
+    async def keep(self, job_id: str, caller: Caller, seconds: float) -> None:
+        await self._run_on_job("keep", job_id, caller, seconds=math.ceil(seconds))
 
     async def cards(self) -> list[Card]:
         """Live versions first, the newest leading; then the rest, by when a worker last served them."""
         ranked = []
-        for stored, workers, offers, first_seen, last_seen in await self.run("cards"):
-            offered = [Card.model_validate_json(text) for _, text in sorted(offers)]
-            card = (
-                merged(offered) if offered else Card.model_validate_json(stored).model_copy(update={"precisions": []})
-            )
-            card.workers = workers
-            ranked.append(((workers > 0, not card.is_earlier, float(first_seen if workers else last_seen)), card))
+        for stored, workers, offers, first_seen, last_seen in await self._run("cards"):
+            with suppress(ValidationError):  # A worker's next heartbeat mends a damaged card.
+                card = _card_of(stored, [text for _, text in sorted(offers)])
+                card.workers = workers
+                ranked.append(((workers > 0, not card.is_earlier, float(first_seen if workers else last_seen)), card))
         return [card for _, card in sorted(ranked, key=itemgetter(0), reverse=True)]
 
     async def statistics(self) -> dict[str, Any]:
-        return json.loads(await self.run("statistics"))
+        return json.loads((await self._run("statistics")).decode(errors="replace"))
 
-    async def sweep(self) -> None:
-        """Take jobs back from dead workers."""
-        scripts.log_swept(await self.run("sweep", **scripts.sweep_arguments(self._settings)))
-
-    async def run_on_job(self, script: str, job_id: str, caller: Caller, **values: Any) -> Any:
-        reply = await self.run(script, id=job_id, owner=caller.owner, token=caller.token, **values)
+    async def _run_on_job(self, script: str, job_id: str, caller: Caller, **values: Any) -> Any:
+        reply = await self._run(script, id=job_id, owner=caller.owner, token=caller.token, **values)
         if reply is None:
             raise NoSuchJob
         return reply
 
-    async def run(self, script: str, *files: bytes, **values: Any) -> Any:
+    async def _run(self, script: str, **values: Any) -> Any:
+        if not self._connection.deployment_id:
+            raise self._connection.why_unprepared.with_traceback(None)
         if script not in self._scripts:
-            self._scripts[script] = self.redis.register_script(scripts.source(script, self._settings.lease_seconds))
-        with scripts.reaching_redis():
-            async with asyncio.timeout(scripts.TIMEOUT_SECONDS):
-                return await self._scripts[script](args=[scripts.arguments(**values), *files])
+            source = scripts.source(script, self._connection.settings.lease_seconds)
+            self._scripts[script] = self.redis.register_script(source)
+        asked_at = time.monotonic()
+        # Waiting for a turn in a burst is no outage, unless a call ahead has found one.
+        async with self._turns:
+            with scripts.reaching_redis():
+                if self._timed_out_at > asked_at:
+                    raise TimeoutError
+                try:
+                    async with asyncio.timeout(scripts.TIMEOUT_SECONDS):
+                        return await self._scripts[script](args=[scripts.arguments(**values)])
+                except TimeoutError:
+                    self._timed_out_at = time.monotonic()
+                    raise
+
+
+def _fields_of(job: NewJob) -> dict[str, Any]:
+    request, stamp = job.request, utcformat(datetime.now(UTC))
+    of_rq = {
+        "id": job.id,
+        "origin": layout.queue_name(job.card.version, job.owner),
+        "data": layout.DRAWING_PAYLOAD,
+        "description": request.model_dump_json(),
+        "created_at": stamp,
+        "enqueued_at": stamp,
+        "result_ttl": math.ceil(job.keep_seconds),
+    }
+    ours = {
+        "format": layout.FORMAT,
+        "version": job.card.version,
+        "owner": job.owner,
+        "token": secrets.token_urlsafe(18),
+        "total": request.n * request.evaluations_per_image,
+        "ready": "0" * request.n,
+        "store": job.store,
+        "input_store": next((place.store for place in job.inputs.values() if place.store != REDIS_STORE), None),
+        "table": request.table,
+        "metadata": job.metadata,
+        "webhook": job.webhook,
+    }
+    if request.precision:
+        ours |= {"precision": request.precision, "precision_asked": 1}
+    if job.idempotency:
+        ours |= {"replay": f"{job.owner}:{job.idempotency.key}", "digest": job.idempotency.request}
+    return scripts.without_none(of_rq | ours)
+
+
+def _job_of(view: bytes) -> StoredJob:
+    try:
+        return StoredJob.model_validate_json(view)
+    except ValidationError as error:
+        raise DamagedJob from error
+
+
+def _card_of(stored: bytes, offered: list[bytes]) -> Card:
+    if offered:
+        return merged([Card.model_validate_json(text) for text in offered])
+    return Card.model_validate_json(stored).model_copy(update={"precisions": []})

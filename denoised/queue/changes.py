@@ -7,7 +7,8 @@ from contextlib import contextmanager, suppress
 
 from redis.asyncio import Redis
 
-from denoised.queue.scripts import CHANGES_CHANNEL, Unreachable, reaching_redis
+from denoised.queue.layout import CHANGES_CHANNEL
+from denoised.queue.scripts import Unreachable, reaching_redis
 
 ENDED, MOVED, PREVIEWED = "ended", "moved", "previewed"
 _PING_SECONDS = 10
@@ -62,7 +63,7 @@ class Changes:
                 elif message["type"] == "subscribe":
                     self.wake_all()  # Anything may have happened while nobody listened.
                 elif message["type"] == "message":
-                    kind, _, job_id = message["data"].decode().partition(" ")
+                    kind, _, job_id = message["data"].decode(errors="replace").partition(" ")
                     for watch in self._watches.get(job_id, ()):
                         if kind in watch.kinds:
                             watch.signal.set()

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -14,45 +13,59 @@ import redis
 from rq.utils import utcformat
 
 from denoised.errors import UserError
+from denoised.jobs.place import REDIS_STORE
+from denoised.queue import layout
 from denoised.settings import Settings
 
 log = logging.getLogger(__name__)
 
-JOB_FORMAT = 1
 TIMEOUT_SECONDS = 3
-CHANGES_CHANNEL = "denoised:changes"
-WAKE_CHANNEL = "denoised:wake"
-ABANDONED_MODEL_SECONDS = 24 * 3600
+
+_FOLDER = Path(__file__).with_name("lua")
+_SHARED = ("keys", "base", "job", "quotas", "files", "workers", "view", "webhooks", "lifecycle")
+_READING = {"cards", "hosts", "is_slow", "list", "locate", "read", "replay", "statistics"}
 
 
 class Unreachable(Exception):
     """Redis did not answer, or cannot take writes just now. The operation may or may not have happened."""
 
+    public_cause = "the job store cannot be reached"
+
+
+class OutOfMemory(Unreachable):
+    public_cause = "Redis has reached its `maxmemory`, until some jobs expire or are deleted"
+
 
 @cache
 def source(name: str, lease_seconds: float) -> str:
-    lease_ms = round(lease_seconds * 1000)
-    constants = f"local LEASE_MS, CHANGES, WAKE = {lease_ms}, '{CHANGES_CHANNEL}', '{WAKE_CHANNEL}'\n"
-    parts = ("keys", "lifecycle", "view", name)
-    return constants + "".join(Path(__file__).with_name("lua").joinpath(f"{p}.lua").read_text() for p in parts)
+    constants = {
+        "LEASE_MS": round(lease_seconds * 1000),
+        "JOB_FORMAT": str(layout.FORMAT),
+        "CHANGES": layout.CHANGES_CHANNEL,
+        "WAKE": layout.WAKE_CHANNEL,
+        "OBJECT_PREFIX": layout.OBJECT_PREFIX,
+        "REDIS_STORE": REDIS_STORE,
+        "DELIVERY": json.dumps(layout.DELIVERY),
+    }
+    lines = [_flags(name), *(f"local {constant} = {json.dumps(value)}" for constant, value in constants.items())]
+    files = [*(_FOLDER / "shared" / f"{part}.lua" for part in _SHARED), _FOLDER / f"{name}.lua"]
+    return "\n".join([*lines, *(file.read_text() for file in files)])
+
+
+def _flags(name: str) -> str:
+    """A Redis that is out of memory refuses new jobs. Those that it has go on, since ending them frees memory."""
+    if name in _READING:
+        return ""  # With no flags, a script runs even where writes are refused.
+    return "#!lua" if name == "submit" else "#!lua flags=allow-oom"
 
 
 def arguments(**values: Any) -> str:
     """None is left out, to be nil in Lua. `stamp` is the time in the form that RQ's own fields take."""
-    given = {name: value for name, value in values.items() if value is not None}
-    return json.dumps({"stamp": utcformat(datetime.now(UTC)), **given})
+    return json.dumps({"stamp": utcformat(datetime.now(UTC)), **without_none(values)})
 
 
-def sweep_arguments(settings: Settings) -> dict[str, float]:
-    return {
-        "replaced_model_seconds": settings.replaced_model_seconds,
-        "abandoned_model_seconds": ABANDONED_MODEL_SECONDS,
-    }
-
-
-def log_swept(job_ids: list[bytes]) -> None:
-    for job_id in job_ids:
-        log.warning("job %s lost its worker", job_id.decode())
+def without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in values.items() if value is not None}
 
 
 def redis_url(settings: Settings) -> str:
@@ -68,7 +81,9 @@ def redis_url(settings: Settings) -> str:
 def reaching_redis() -> Iterator[None]:
     try:
         yield
+    except redis.OutOfMemoryError as error:
+        raise OutOfMemory(OutOfMemory.public_cause) from error
     except (redis.RedisError, OSError) as error:
-        if "user_script" in str(error) and not re.search("OOM|MISCONF|read.?only", str(error), re.IGNORECASE):
-            raise  # A fault in a script, which no waiting will mend.
+        if "user_script" in str(error):
+            log.error("a script failed in Redis: %s", error)
         raise Unreachable(str(error) or "it did not answer in time") from error

@@ -1,27 +1,22 @@
 """A worker's side of Redis: claim jobs, keep their leases, report on them."""
 
-import json
 import os
 import secrets
 import socket
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import IntEnum
-from functools import cache
 from typing import Any, NamedTuple
 
 import rq
-from redis import Redis
 from rq.utils import utcformat
 
 from denoised.jobs.card import Card
+from denoised.jobs.place import Place, parse_places
 from denoised.jobs.request import ResolvedRequest
-from denoised.queue import scripts
-from denoised.settings import Settings
-
-_TIMEOUT_SECONDS = 10  # Reports can be large, and no client is waiting for this call.
+from denoised.queue import layout, scripts
+from denoised.queue.connection import TIMEOUT_SECONDS, Connection
 
 
 class ClaimLimits(NamedTuple):
@@ -49,37 +44,28 @@ class Claim:
     id: str
     execution: str
     queue: str
-    format: bytes
-    payload: bytes
+    description: bytes
     ready: str
     alone: bool  # Workers have died holding it, so it must run with no other job.
-    scratch: dict[str, bytes]
+    store: str  # Where the API that accepted it would have its files.
+    places: dict[str, Place]  # Of the files that it has so far.
 
     def request(self) -> ResolvedRequest:
-        """Raises ValueError if the payload is not one of ours."""
-        if self.format != b"%d" % scripts.JOB_FORMAT:
-            raise ValueError(f"its format is {self.format!r}, and this worker reads {scripts.JOB_FORMAT}")
-        try:
-            _, _, _, fields = json.loads(zlib.decompress(self.payload))
-        except (zlib.error, TypeError) as error:
-            raise ValueError("it is not compressed JSON") from error
-        request = ResolvedRequest.model_validate(fields)
+        """Raises ValueError if the description is not a request."""
+        request = ResolvedRequest.model_validate_json(self.description)
         if request.n != len(self.ready):
             raise ValueError("it disagrees with its job about n")
         return request
-
-    def state(self, index: int) -> bytes | None:
-        return self.scratch.get(f"state:{index}")
 
 
 @dataclass
 class Report:
     claim: Claim
     done: int = 0
-    images: Mapping[int, bytes] = field(default_factory=dict)
-    states: Mapping[int, bytes] = field(default_factory=dict)
+    places: dict[str, Place] = field(default_factory=dict)  # Of the images and states that were just stored.
     previews: Mapping[int, bytes] = field(default_factory=dict)
     error: str | None = None
+    waiting_for: str | None = None
     hand_back: bool = False
 
 
@@ -92,12 +78,9 @@ class Outcome(IntEnum):
 class WorkerQueue:
     """Safe to use from several threads."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._redis = Redis.from_url(
-            scripts.redis_url(settings), socket_timeout=_TIMEOUT_SECONDS, socket_connect_timeout=1
-        )
-        self._script = cache(lambda name: self._redis.register_script(scripts.source(name, settings.lease_seconds)))
+    def __init__(self, connection: Connection, store: str) -> None:
+        """`store` is the id of the result store that the worker has."""
+        self._connection, self._store = connection, store
         self.name = secrets.token_hex(6)
         self._details = {
             "birth": utcformat(datetime.now(UTC)),
@@ -114,7 +97,7 @@ class WorkerQueue:
                 card.version: {
                     "card": card.model_dump_json(),
                     "rate": offer.rate,
-                    "meets": [offer.precision, *offer.tables],
+                    "meets": self._needs_met(offer),
                 }
                 for offer in offers
                 for card in offer.cards
@@ -125,68 +108,79 @@ class WorkerQueue:
     def sign_off(self) -> None:
         self._run("sign_off")
 
-    def host_has_worker(self) -> bool:
-        return socket.gethostname().encode() in self._run("hosts")
-
-    def sweep(self) -> None:
-        """Take jobs back from dead workers."""
-        scripts.log_swept(self._run("sweep", **scripts.sweep_arguments(self._settings)))
-
     def claim(self, offer: Offer, limits: Mapping[str, ClaimLimits], newcomer: ClaimLimits, busy: bool) -> list[Claim]:
         """`limits` are for the queues that the worker holds jobs from; `newcomer` is for any other."""
         replies = self._run(
             "claim",
             versions=[card.version for card in offer.cards],
             precision=offer.precision,
-            tables=dict.fromkeys(offer.tables, True),
-            patience_seconds=self._settings.replaced_model_seconds,
+            meets=dict.fromkeys(self._needs_met(offer), True),
+            patience_seconds=self._connection.settings.replaced_model_seconds,
             limits={queue: each._asdict() for queue, each in limits.items()},
             newcomer=newcomer._asdict(),
             busy=busy,
             nonce=secrets.token_hex(6),
         )
-        return [
-            Claim(
-                job_id.decode(),
-                execution.decode(),
-                queue.decode(),
-                job_format,
-                payload,
-                ready.decode(),
-                bool(alone),
-                {name.decode(): file for name, file in zip(scratch[::2], scratch[1::2], strict=True)},
-            )
-            for job_id, execution, queue, job_format, payload, ready, alone, scratch in replies
-        ]
+        return [_claim_of(*reply) for reply in replies]
 
     def report(self, reports: Sequence[Report], counts: Mapping[str, int]) -> list[Outcome]:
-        """Each job's files are stored in one step with its progress, and only if the job is still ours."""
+        """Each job's files are committed in one step with its progress, and only if the job is still ours."""
         summaries: list[dict[str, Any]] = []
-        files: list[bytes] = []
+        previews: list[bytes] = []
         for report in reports:
-            kinds = {"images": report.images, "states": report.states, "previews": report.previews}
-            files += [file for named in kinds.values() for file in named.values()]
-            summaries.append(
-                {kind: [str(index) for index in named] for kind, named in kinds.items()}
-                | {"id": report.claim.id, "execution": report.claim.execution, "done": report.done}
-                | {
-                    "error": report.error or False,
-                    "hand_back": report.hand_back,
-                    "previewed": bool(report.previews),
-                }
-            )
-        return [Outcome(code) for code in self._run("report", *files, reports=summaries, counts=counts)]
+            summary = {
+                "id": report.claim.id,
+                "execution": report.claim.execution,
+                "done": report.done,
+                "places": {name: str(place) for name, place in report.places.items()},
+                "previews": {index: position for position, index in enumerate(report.previews, len(previews))},
+                "error": report.error,
+                "waiting_for": report.waiting_for,
+                "hand_back": report.hand_back,
+            }
+            summaries.append(scripts.without_none(summary))
+            previews += report.previews.values()
+        return [Outcome(code) for code in self._run("report", *previews, reports=summaries, counts=counts)]
 
     def listen(self, on_work: Callable[[], None]) -> None:
         """Call `on_work` whenever a job is queued, until Redis is lost."""
-        with scripts.reaching_redis(), self._redis.pubsub() as subscription:
-            subscription.subscribe(scripts.WAKE_CHANNEL)
+        with scripts.reaching_redis(), self._connection.redis.pubsub() as subscription:
+            subscription.subscribe(layout.WAKE_CHANNEL)
             while True:
-                if subscription.get_message(timeout=_TIMEOUT_SECONDS):
+                if subscription.get_message(timeout=TIMEOUT_SECONDS):
                     on_work()
                 else:
                     subscription.ping()  # Finds a connection that died without a word.
 
+    def _needs_met(self, offer: Offer) -> list[str]:
+        return [offer.precision, self._store, *offer.tables]
+
     def _run(self, script: str, *files: bytes, **values: Any) -> Any:
-        with scripts.reaching_redis():
-            return self._script(script)(args=[scripts.arguments(worker=self.name, **values), *files])
+        return self._connection.run(script, *files, worker=self.name, **values)
+
+
+def host_has_worker(connection: Connection) -> bool:
+    return socket.gethostname().encode() in connection.run_unprepared("hosts")
+
+
+def _claim_of(
+    job_id: bytes,
+    execution: bytes,
+    queue: bytes,
+    description: bytes,
+    ready: bytes,
+    alone: int,
+    store: bytes,
+    files: list[bytes],
+) -> Claim:
+    names = [name.decode(errors="replace") for name in files[::2]]
+    return Claim(
+        id=job_id.decode(),
+        execution=execution.decode(),
+        queue=queue.decode(errors="replace"),
+        description=description,
+        ready=ready.decode(),
+        alone=bool(alone),
+        store=store.decode(errors="replace"),
+        places=parse_places(dict(zip(names, files[1::2], strict=True))),
+    )

@@ -1,29 +1,50 @@
-"""The store that keeps pictures in Redis, beside their jobs. Workers put them there with their reports."""
+"""Objects as strings in Redis, for hosts that share nothing else."""
 
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import cast
 
-from denoised.jobs.job import StoredJob
-from denoised.queue.api import ApiQueue, Caller
-from denoised.queue.scripts import Unreachable
+from denoised.jobs.place import REDIS_STORE
+from denoised.queue.connection import Connection
+from denoised.queue.layout import OBJECT_PREFIX
+from denoised.queue.scripts import OutOfMemory, Unreachable, reaching_redis
+from denoised.results.store import StoreFull, StoreUnavailable
 
 
 class RedisStore:
-    def __init__(self, queue: ApiQueue) -> None:
-        self._queue = queue
+    id = REDIS_STORE
+    default_budget: int | None = 2**30
 
-    async def download(
-        self, job_id: str, caller: Caller, index: int | None = None
-    ) -> tuple[StoredJob, list[bytes | None]]:
-        """One image, or all those of a job that has ended."""
-        job, *pngs = await self._queue.run_on_job("download", job_id, caller, index=index)
-        return StoredJob.model_validate_json(job), pngs
+    def __init__(self, connection: Connection) -> None:
+        self._redis = connection.redis
 
-    async def mark_delivered(self, job_id: str, index: int | None = None) -> None:
-        """A job whose images have all been delivered may be evicted. If this is lost, it merely stays."""
-        with suppress(Unreachable):
-            await self._queue.run("delivered", id=job_id, index=index)
+    def put(self, name: str, contents: bytes) -> None:
+        with _reaching():
+            self._redis.set(OBJECT_PREFIX + name, contents)
 
-    async def preview(self, job_id: str, caller: Caller) -> tuple[StoredJob, bool, list[bytes | None]]:
-        """Each image or its latest estimate, and whether those are current. Asking starts the previews."""
-        job, current, *pngs = await self._queue.run_on_job("preview", job_id, caller)
-        return StoredJob.model_validate_json(job), bool(current), pngs
+    def get(self, name: str, start: int, length: int) -> bytes:
+        with _reaching():
+            return cast(bytes, self._redis.getrange(OBJECT_PREFIX + name, start, start + length - 1))
+
+    def delete(self, names: Sequence[str]) -> None:
+        with _reaching():
+            self._redis.delete(*(OBJECT_PREFIX + name for name in names))
+
+    def names(self) -> Iterator[str]:
+        with _reaching():
+            for key in self._redis.scan_iter(f"{OBJECT_PREFIX}*", count=1000):
+                yield key.decode(errors="replace").removeprefix(OBJECT_PREFIX)
+
+    def room(self) -> None:
+        return None
+
+
+@contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        with reaching_redis():
+            yield
+    except OutOfMemory as error:
+        raise StoreFull(str(error)) from error
+    except Unreachable as error:
+        raise StoreUnavailable(f"Redis: {error}") from error

@@ -10,6 +10,7 @@ from collections import Counter
 
 import torch
 
+from denoised.jobs.place import state_name
 from denoised.model.pipeline import Pipeline, explain_not_finite
 from denoised.model.runtime.devices import is_out_of_memory
 from denoised.model.sampling.row import restore
@@ -44,7 +45,7 @@ class Engine:
 
     def _encode(self, task: Task) -> None:
         try:
-            task.recipe = self.pipeline.prepare(task.request, task.claim.scratch)
+            task.recipe = self.pipeline.prepare(task.request, task.files)
         except (ValueError, KeyError, OSError) as error:
             log.error("job %r does not fit its model: %r", task.claim.id, error)
             task.error = MALFORMED
@@ -73,7 +74,7 @@ class Engine:
         indices = list(itertools.islice(task.unstarted, count))
         rows = self.pipeline.begin(task.recipe, [task.request.seed_of(index) for index in indices])
         for index, row in zip(indices, rows, strict=True):
-            saved = task.claim.state(index)
+            saved = task.files.get(state_name(index))
             task.put(index, restore(saved, row, self.pipeline.signature) if saved else row)
             task.unstarted.popleft()
 
@@ -85,6 +86,7 @@ class Engine:
         for (task, index), pixels, finite in zip(picked, *decoded, strict=True):
             if finite:
                 task.decoded.append((index, pixels))
+                task.image_bytes = pixels.nbytes
             else:
                 task.error = explain_not_finite(index, task.request.seed_of(index))
             del task.denoised[index]

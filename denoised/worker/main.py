@@ -15,8 +15,11 @@ from denoised.model.cards import cards_of
 from denoised.model.loading import load_runner, pipeline_for
 from denoised.model.runtime.devices import is_out_of_memory
 from denoised.model.sampling.samplers import follows_flow
+from denoised.queue.connection import Connection
 from denoised.queue.scripts import Unreachable
+from denoised.queue.sweeper import Sweeper
 from denoised.queue.worker import WorkerQueue
+from denoised.results.storage import Storage
 from denoised.settings import ModelSpec, Settings
 from denoised.worker.engine import Engine
 from denoised.worker.io_loop import RETRY_SECONDS, IOLoop, ServedModel
@@ -26,6 +29,7 @@ log = logging.getLogger(__name__)
 
 OUT_OF_MEMORY_TRIES = 20
 REGROW_SECONDS = 30
+BACKLOG_SECONDS = 0.005
 
 
 def load(spec: ModelSpec, settings: Settings) -> ServedModel:
@@ -43,11 +47,12 @@ def load(spec: ModelSpec, settings: Settings) -> ServedModel:
 
 
 class Worker:
-    def __init__(self, models: Sequence[ServedModel], settings: Settings) -> None:
-        self._models, self._settings, self._queue = models, settings, WorkerQueue(settings)
+    def __init__(self, models: Sequence[ServedModel], connection: Connection, storage: Storage) -> None:
+        self._models, self._settings = models, connection.settings
+        self._queue, self._sweeper = WorkerQueue(connection, storage.store.id), Sweeper(connection)
         self._engines = [model.engine for model in models]
         self._inbox: SimpleQueue[tuple[Task, Engine] | None] = SimpleQueue()  # None asks the engines to stop.
-        self._io_loop = IOLoop(self._queue, models, settings.save_seconds, self._admit, self._make_room)
+        self._io_loop = IOLoop(self._queue, storage, models, self._settings.save_seconds, self._admit, self._make_room)
         self._turn_began: float | None = None
         self._failed_allocations = 0
         self._resized_at = 0.0
@@ -65,9 +70,11 @@ class Worker:
         _start(self._listen_for_jobs)
         _start(self._watch_for_hangs)
         while self._take_arrivals():
-            for engine in self._engines:
-                if engine.scheduler.tasks:
-                    self._turn(engine)
+            working = [engine for engine in self._engines if engine.scheduler.has_work]
+            for engine in working:
+                self._turn(engine)
+            if not working:
+                time.sleep(BACKLOG_SECONDS)
         self._io_loop.stop()
         io_thread.join()
         self._stopped.set()
@@ -119,19 +126,18 @@ class Worker:
         engine.scheduler.batch, self._resized_at = batch, time.monotonic()
 
     def _send_heartbeats(self) -> None:
-        reachable = None
+        reachable = False
         while True:
             try:
                 claims = [task.claim for task in self._io_loop.held.copy()]
                 self._queue.heartbeat([model.offer for model in self._models], claims)
                 self._io_loop.wake()
-                self._queue.sweep()
+                self._sweeper.sweep()
                 if not reachable:
                     log.info("worker %s is serving", self._queue.name)
                 reachable = True
             except Unreachable as error:
-                if reachable is not False:
-                    log.warning("waiting for Redis: %s", error)
+                self._sweeper.note_outage(error)
                 reachable = False
             if self._stopped.wait(self._settings.heartbeat_seconds if reachable else RETRY_SECONDS):
                 break

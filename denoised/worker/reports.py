@@ -1,42 +1,74 @@
 """What Redis has yet to hear about a task: its PNGs, saved states, previews and progress."""
 
 import time
+from contextlib import suppress
+from dataclasses import dataclass, field
 
 import torch
 
+from denoised.jobs.place import state_name
 from denoised.model.pipeline import Pipeline
 from denoised.model.sampling.row import Row, save_states
 from denoised.pictures import png
 from denoised.queue.worker import Outcome, Report
+from denoised.results.storage import Storage
+from denoised.results.store import StoreUnavailable
 from denoised.worker.task import Task
 
 PREVIEW_SECONDS = 0.2
 
 
-def make_report(task: Task, pipeline: Pipeline, save_seconds: float, hand_back: bool = False) -> Report:
+@dataclass
+class Draft:
+    """A report, and the files that are stored before it is sent."""
+
+    task: Task
+    report: Report
+    images: dict[str, bytes]
+    states: dict[str, bytes] = field(default_factory=dict)
+    failure: StoreUnavailable | None = None
+
+
+def make_draft(task: Task, pipeline: Pipeline, save_seconds: float, hand_back: bool = False) -> Draft:
     now, hand_back = time.monotonic(), hand_back or task.lacks_memory
     # The engine may move an image on meanwhile. One that is missed here is in the next report, or is drawn again.
     rows = {index: row for index, row in task.rows.copy().items() if row.step}
     error = task.error  # Before the images, so that those decoded before it are kept.
-    _make_pngs(task, pipeline)
+    if not task.unsent or error or hand_back:  # While the store is away the rest wait, which pauses the task.
+        _make_pngs(task, pipeline)
     done = task.request.n * task.request.evaluations_per_image - task.work_left
-    report = Report(task.claim, done, task.unsent, error=error, hand_back=hand_back)
-    if hand_back or now - task.saved_at >= save_seconds:
-        states = zip(rows, save_states(list(rows.values()), pipeline.signature), strict=True)
+    report = Report(task.claim, done, error=error, hand_back=hand_back)
+    draft = Draft(task, report, {str(index): picture for index, picture in task.unsent.items()})
+    if rows and (hand_back or now - task.saved_at >= save_seconds):
+        states = zip(map(state_name, rows), save_states(list(rows.values()), pipeline.signature), strict=True)
         # Any saved state resets the job's count of lost workers, so an unchanged one is left out.
-        report.states = {index: state for index, state in states if state != task.claim.state(index)}
+        draft.states, task.saved_at = {name: state for name, state in states if state != task.files.get(name)}, now
     if rows and task.wants_previews and now - task.previewed_at >= PREVIEW_SECONDS:
-        report.previews, task.previewed_at = _previews(rows, pipeline), now
-    return report
+        report.previews, task.previewed_at = _previews(rows, pipeline, task.request.n), now
+    return draft
 
 
-def acknowledge(task: Task, report: Report, outcome: Outcome) -> None:
+def store_files(draft: Draft, storage: Storage) -> None:
+    """Images that cannot be stored wait for the next report. States that cannot are not worth waiting for."""
+    report, claim = draft.report, draft.task.claim
+    try:
+        report.places = storage.write(storage.store_for(claim.store), claim.id, claim.execution, draft.images)
+    except StoreUnavailable as failure:
+        draft.images, draft.failure = {}, failure
+        report.error, report.waiting_for = None, f"somewhere to keep its pictures: {failure.public_cause}"
+        return
+    with suppress(StoreUnavailable):
+        store = storage.store_for_scratch(claim.store, draft.states)
+        report.places |= storage.write(store, claim.id, claim.execution, draft.states)
+
+
+def acknowledge(draft: Draft, outcome: Outcome) -> None:
     """Once Redis has the report."""
-    if report.states:
-        task.saved_at = time.monotonic()
-    if report.states or report.images:
+    task = draft.task
+    if draft.report.places:
         task.runs_alone = False  # It makes progress, so it is not what killed its workers.
-    task.unsent = {}
+    if draft.images:
+        task.unsent = {}
     task.wants_previews = outcome is Outcome.PREVIEW
     task.dropped |= outcome is Outcome.OVER
 
@@ -51,6 +83,7 @@ def _make_pngs(task: Task, pipeline: Pipeline) -> None:
         task.decoded.popleft()  # Only now, so that running out of memory above loses nothing.
 
 
-def _previews(rows: dict[int, Row], pipeline: Pipeline) -> dict[int, bytes]:
+def _previews(rows: dict[int, Row], pipeline: Pipeline, count: int) -> dict[int, bytes]:
     pictures = pipeline.codec.preview(torch.stack([row.estimate for row in rows.values()]))
-    return {index: png.encode(pixels) for index, pixels in zip(rows, pictures, strict=True)}
+    cells = (png.shrunk_for_preview(png.image_of(pixels), count) for pixels in pictures)
+    return {index: png.file_of(cell) for index, cell in zip(rows, cells, strict=True)}

@@ -23,6 +23,11 @@ class Scheduler:
         task.last_served = next(self._clock)
         self.tasks.append(task)
 
+    @property
+    def has_work(self) -> bool:
+        """False while every task waits for its pictures to be delivered."""
+        return any(not task.is_backlogged or task.denoised or not task.needs_engine for task in self.tasks)
+
     def forget_finished(self) -> None:
         self.tasks = [task for task in self.tasks if task.needs_engine]
 
@@ -34,7 +39,7 @@ class Scheduler:
         """How many images of each task take a step. One always does, even if it needs more slots than there are."""
         images: Counter[Task] = Counter()
         free = self.batch
-        for task in self._in_fair_order(lambda task: task.images_left):
+        for task in self._in_fair_order(lambda task: 0 if task.is_backlogged else task.images_left):
             free -= task.slots_per_image
             if free < 0 and images:
                 break

@@ -2,6 +2,7 @@
 
 import time
 from collections import deque
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 from denoised.jobs.request import ResolvedRequest, evaluations_per_step
@@ -14,13 +15,15 @@ if TYPE_CHECKING:  # The scheduler needs no torch.
     from denoised.model.sampling.row import Recipe, Row
 
 MALFORMED = "its payload in the queue is malformed"
+BACKLOG_BYTES = 16 * 2**20  # Of pixels that await delivery. Past it, a task's denoising waits.
 
 
 class Task:
     """Each image moves from `unstarted` through `rows`, `denoised` and `decoded` to `unsent`."""
 
-    def __init__(self, claim: Claim, request: ResolvedRequest) -> None:
-        self.claim, self.request = claim, request
+    def __init__(self, claim: Claim, request: ResolvedRequest, files: Mapping[str, bytes]) -> None:
+        """`files` are its inputs and saved states."""
+        self.claim, self.request, self.files = claim, request, files
         self.group = claim.queue  # Slots are shared among groups first, then among each one's tasks.
         self.slots_per_image = evaluations_per_step(request.guidance_scale)
 
@@ -30,6 +33,7 @@ class Task:
         self.rows: dict[int, Row] = {}
         self.denoised: dict[int, Tensor] = {}
         self.decoded: deque[tuple[int, np.ndarray]] = deque()  # The I/O thread takes them out.
+        self.image_bytes = 0  # Of each of those.
         self.images_left = len(self.unstarted)  # To denoise.
         self.work_left = self.images_left * request.evaluations_per_image
         self.error: str | None = None
@@ -46,6 +50,10 @@ class Task:
     @property
     def needs_engine(self) -> bool:
         return not (self.dropped or self.error or self.lacks_memory) and bool(self.images_left or self.denoised)
+
+    @property
+    def is_backlogged(self) -> bool:
+        return len(self.decoded) * self.image_bytes > BACKLOG_BYTES
 
     @property
     def has_results(self) -> bool:

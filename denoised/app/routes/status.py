@@ -25,7 +25,7 @@ class Health(BaseModel):
 async def list_models(request: Request) -> Models:
     """Each model's current version, the default model first; and older versions while workers serve them."""
     service = service_of(request)
-    service.keys.owner(request)
+    service.access.account(request)
     cards = await service.cards()
     current = {card.name: card for card in reversed(cards)}
     earlier = earlier_versions(cards)
@@ -49,8 +49,9 @@ async def is_ready(request: Request) -> Health:
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def read_metrics(request: Request) -> Response:
-    """Prometheus metrics of the whole deployment; every API process gives the same."""
+    """Prometheus metrics of the whole deployment, with the usage of the accounts that the caller may see."""
     service = service_of(request)
-    service.keys.owner(request)
+    account = service.access.account(request)
+    visible = service.access.accounts if account.sees_all_usage else [account]
     earlier = earlier_versions(await service.cards())
-    return Response(metrics.render(await service.queue.statistics(), earlier), media_type=CONTENT_TYPE_LATEST)
+    return Response(metrics.render(await service.queue.statistics(), earlier, visible), media_type=CONTENT_TYPE_LATEST)

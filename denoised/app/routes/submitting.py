@@ -4,42 +4,36 @@ import asyncio
 import hashlib
 import json
 import logging
-import secrets
 from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request
 from fastapi.responses import Response
+from starlette.requests import ClientDisconnect
 
-from denoised.app import uploads
-from denoised.app.documents import job_response, job_url
+from denoised.app import admission, uploads
+from denoised.app.accounts import Account
+from denoised.app.delivering import unless_hung_up
 from denoised.app.preferences import PREFER_PARAMETER, wait_seconds, wants_picture
 from denoised.app.problems import Problem, documented
 from denoised.app.routes.downloads import grid_response
+from denoised.app.routes.jobs import job_response
 from denoised.app.service import service_of
 from denoised.app.uploads import Files
 from denoised.errors import UserError
 from denoised.jobs.card import Card
+from denoised.jobs.documents import job_url
 from denoised.jobs.job import Job, StoredJob
-from denoised.jobs.request import EditRequest, GenerateRequest
+from denoised.jobs.options import EditSubmission, GenerateSubmission, Submission
+from denoised.jobs.request import GenerateRequest
 from denoised.jobs.resolving import choose_card, resolve
 from denoised.jobs.validation import Fields, validate
-from denoised.queue.api import Caller, Idempotency, NoSuchJob, Refused
+from denoised.queue.api import Caller, Idempotency, NoSuchJob
 from denoised.queue.scripts import Unreachable
+from denoised.results.packaging import check_grid_size
 
 log = logging.getLogger(__name__)
 router = APIRouter(tags=["Submit"])
-
-_REFUSALS = {
-    "mismatch": (422, "this Idempotency-Key was used before with a different request"),
-    "too_long": (422, "n × steps is more work than may ever be queued; ask for less at a time"),
-    "too_large": (422, "n images may take more than the whole storage budget; ask for fewer at a time"),
-    "key_storage_full": (429, "this key has its share of storage; download or delete some of its results"),
-    "retired": (503, "the model has just been replaced; try again"),
-    "key_full": (429, "this key has as much work queued as it may; wait for some to finish"),
-    "queue_full": (503, "the queue is full; try again later"),
-    "storage_full": (503, "storage is full of results that nobody has downloaded; fetch or delete some"),
-}
 
 
 def _operation(media_type: str, schema: dict[str, Any], required: bool) -> dict[str, Any]:
@@ -48,7 +42,7 @@ def _operation(media_type: str, schema: dict[str, Any], required: bool) -> dict[
     return {
         "status_code": 202,
         "response_model": Job,
-        "responses": {200: ended} | documented(400, 404, 409, 429, 500, 504),
+        "responses": {200: ended} | documented(400, 404, 409, 410, 429, 500, 504),
         "openapi_extra": {
             "parameters": [PREFER_PARAMETER, idempotency],
             "requestBody": {"required": required, "content": {media_type: {"schema": schema}}},
@@ -56,25 +50,25 @@ def _operation(media_type: str, schema: dict[str, Any], required: bool) -> dict[
     }
 
 
-@router.post("/v1/generate", **_operation("application/json", GenerateRequest.model_json_schema(), False))
+@router.post("/v1/generate", **_operation("application/json", GenerateSubmission.model_json_schema(), False))
 async def generate(request: Request) -> Response:
     """Queue new pictures. With `Accept: image/png` the answer is the picture itself."""
-    owner = service_of(request).keys.owner(request)
+    account = service_of(request).access.account(request)
     body = await request.body()  # JSON whatever its declared type: `curl -d` calls it a form.
     try:
         fields = json.loads(body) if body.strip() else {}
     except (ValueError, RecursionError) as error:
         raise Problem(400, f'the body must be JSON, such as {{"n": 4}}: {error}') from error
-    asked = _validate(request, GenerateRequest, fields)
-    return await _accept(request, owner, asked, None)
+    asked = _validate(request, GenerateSubmission, fields)
+    return await _accept(request, account, asked, None)
 
 
 @router.post("/v1/edit", **_operation("multipart/form-data", uploads.form_schema(), True))
 async def edit(request: Request) -> Response:
     """Queue variations of `image`, or with a `mask`, repaint part of it."""
-    owner = service_of(request).keys.owner(request)
+    account = service_of(request).access.account(request)
     async with uploads.form_of(request) as (fields, files):
-        return await _accept(request, owner, _validate(request, EditRequest, fields), files)
+        return await _accept(request, account, _validate(request, EditSubmission, fields), files)
 
 
 def _validate(request: Request, kind: type[Fields], fields: object) -> Fields:
@@ -94,46 +88,45 @@ async def _card(request: Request, asked: GenerateRequest) -> Card:
     return choose_card(cards, asked, service.default_model)
 
 
-async def _accept(request: Request, owner: str, asked: GenerateRequest, files: Files | None) -> Response:
-    service, caller = service_of(request), Caller(owner)
+async def _accept(request: Request, account: Account, asked: Submission, files: Files | None) -> Response:
+    service, caller = service_of(request), Caller(account.owner)
     as_picture, seconds = wants_picture(request), wait_seconds(request)
     idempotency = await _idempotency(request, asked, files)
     # A repeat gets its job even if its model has been replaced since.
-    earlier = await service.queue.replayed(owner, idempotency) if idempotency else None
-    job = earlier or await _submit(request, owner, asked, files, idempotency)
+    earlier = await service.queue.replayed(account.owner, idempotency) if idempotency else None
+    job = earlier or await _submit(request, account, asked, files, idempotency, as_picture)
 
     waits = as_picture or seconds is not None
     if waits:
         seconds = service.settings.max_wait_seconds if seconds is None else seconds
-        job = await _wait(request, job, caller, seconds, patient=as_picture, cancel_on_hang_up=not idempotency)
+        is_findable = bool(idempotency or asked.webhook)
+        job = await _wait(request, job, caller, seconds, patient=as_picture, cancel_on_hang_up=not is_findable)
+    if as_picture and job.status != "succeeded" and admission.is_kept_briefly(asked, idempotency, as_picture):
+        await service.queue.keep(job.id, caller, service.settings.result_ttl_seconds)  # Its URL is the answer.
     if as_picture:
         response = await _picture(request, job, caller)
     else:
         response = job_response(request, job, 200 if waits and job.ended else 202)
-    response.headers["Location"] = job_url(request, job)
+    response.headers["Location"] = job_url(request.app.root_path, job)
     return response
 
 
 async def _submit(
-    request: Request, owner: str, asked: GenerateRequest, files: Files | None, idempotency: Idempotency | None
+    request: Request,
+    account: Account,
+    asked: Submission,
+    files: Files | None,
+    idempotency: Idempotency | None,
+    as_picture: bool,
 ) -> StoredJob:
     card, inputs = await _card(request, asked), dict[str, bytes]()
-    if files and isinstance(asked, EditRequest):
+    if as_picture:
+        check_grid_size(card.width, card.height, asked.n or 1)
+    if files and isinstance(asked, EditSubmission):
         inputs, asked.repaint = await uploads.prepare(files, asked.repaint, card)
+    briefly = admission.is_kept_briefly(asked, idempotency, as_picture)
     resolved = resolve(asked, card)
-    try:
-        job = await service_of(request).queue.submit(secrets.token_hex(16), resolved, card, owner, inputs, idempotency)
-    except Refused as refusal:
-        raise Problem(*_REFUSALS[refusal.reason], retry_after=refusal.seconds and min(refusal.seconds, 60)) from None
-    log.info(
-        "job %s accepted: %d of %s, %s in %d steps",
-        job.id,
-        resolved.n,
-        resolved.model,
-        resolved.sampler,
-        resolved.steps,
-    )
-    return job
+    return await admission.admit(service_of(request), account, resolved, card, inputs, asked, idempotency, briefly)
 
 
 async def _idempotency(request: Request, asked: GenerateRequest, files: Files | None) -> Idempotency | None:
@@ -148,24 +141,18 @@ async def _wait(
     request: Request, job: StoredJob, caller: Caller, seconds: float, *, patient: bool, cancel_on_hang_up: bool
 ) -> StoredJob:
     service = service_of(request)
-    waiting = asyncio.create_task(service.wait(job, caller, seconds, patient=patient))
-    hang_up = asyncio.ensure_future(request.receive())  # The body has been read, so nothing else can come.
     try:
-        await asyncio.wait([waiting, hang_up], return_when=asyncio.FIRST_COMPLETED)
-        if waiting.done():
-            return waiting.result()
-    finally:
-        waiting.cancel()
-        hang_up.cancel()
-    if cancel_on_hang_up:  # Nobody knows the job's id, so nobody could ever fetch it.
-        with suppress(NoSuchJob, Unreachable):
-            await service.queue.cancel(job.id, caller)
-            log.info("job %s cancelled: its client hung up", job.id)
-    return job
+        return await unless_hung_up(request, service.wait(job, caller, seconds, patient=patient))
+    except ClientDisconnect:
+        if cancel_on_hang_up:  # Nobody knows the job's id, so nobody could ever fetch it.
+            with suppress(NoSuchJob, Unreachable):
+                await service.queue.cancel(job.id, caller)
+                log.info("job %s cancelled: its client hung up", job.id)
+        raise
 
 
 async def _picture(request: Request, job: StoredJob, caller: Caller) -> Response:
-    url = job_url(request, job)
+    url = job_url(request.app.root_path, job)
     if job.status == "succeeded":
         return await grid_response(request, job.id, caller)
     if job.status == "failed":

@@ -1,5 +1,5 @@
 -- Move jobs from a model's queues to a worker, each in one step with its lease: a death loses none.
--- Returns {id, execution, queue, format, payload, finished images, must run alone, scratch} for each.
+-- Returns {id, execution, queue, request, finished images, must run alone, store, files} for each.
 
 local MOST_PASSED_OVER = 256  -- Of one queue's jobs that are for other workers; it bounds the time of a claim.
 
@@ -8,12 +8,12 @@ local claimed, alone = {}, false
 -- The first of the job's needs that this worker does not meet.
 local function unmet_need(job)
   for _, need in ipairs(needs(job)) do
-    if need.name ~= args.precision and not args.tables[need.name] then return need end
+    if not args.meets[need.name] then return need end
   end
 end
 
 local function has_waited_in_vain(job, need)
-  local serving_since = tonumber(call('HGET', key.worker(args.worker), 'since')) or now
+  local serving_since = number(call('HGET', key.worker(args.worker), 'since')) or now
   return now - math.max(need.offered_at, serving_since) > args.patience_seconds
 end
 
@@ -21,8 +21,7 @@ end
 local function take(id, queue, version)
   local job = load_job(id)
   if not job or job.origin ~= queue or job.expires or job.execution then
-    call('LREM', key.queue(queue), 1, id)
-    call('ZREM', key.by_size(queue), id)
+    dequeue(id, queue)
     return 0
   end
   local need = unmet_need(job)
@@ -32,24 +31,26 @@ local function take(id, queue, version)
     return 0
   end
   alone = job.losses >= ALONE_AFTER_LOSSES
-  dequeue(job)
+  dequeue(id, queue)
   local execution = args.nonce .. #claimed
   local lease = key.lease(id .. ':' .. execution)
   call('HSET', lease, 'id', execution, 'job_id', id, 'worker_name', args.worker, 'created_at', now, 'last_heartbeat', now)
   call('PEXPIRE', lease, LEASE_MS)
-  call('ZADD', key.started(queue), '+inf', id .. ':' .. execution)  -- Or RQ's own reaper would fail a long job.
-  call('HSET', key.job(id), 'status', 'started', 'execution', execution, 'worker_name', args.worker,
-    'precision', args.precision)
-  if call('HDEL', key.job(id), 'same_attempt') == 0 then call('HINCRBY', key.job(id), 'attempts', 1) end
+  set(job, {
+    status = 'started', execution = execution, worker_name = args.worker, precision = args.precision,
+    attempts = job.attempts + (job.same_attempt and 0 or 1), started_at = args.stamp,
+  })
+  unset(job, 'same_attempt')
   if not job.started then
-    call('HSET', key.job(id), 'started', now, 'started_at', args.stamp)
-    observe('wait', now - (job.created or now))
+    set(job, {started = now})
+    observe('wait', now - job.created)
   end
+  register(job)
   call('ZADD', key.queues_of(version), now, queue)
-  announce(job, 'moved')
+  announce(id, 'moved')
   claimed[#claimed + 1] = {
-    id, execution, queue, job.format or '', job.data or '', job.ready, alone and 1 or 0,
-    call('HGETALL', key.scratch(id)),
+    id, execution, queue, job.description, job.ready, alone and 1 or 0, job.store or REDIS_STORE,
+    call('HGETALL', key.files(id)),
   }
   return select(2, job.ready:gsub('0', ''))
 end
@@ -66,18 +67,19 @@ local function take_oldest(queue, version, room)
   while room > 0 and not alone and passed_over < MOST_PASSED_OVER do
     local id = call('LINDEX', key.queue(queue), passed_over)
     if not id then return end
-    local images = take(id, queue, version)
+    local images = isolated(take, id, queue, version)
     if images then room = room - images else passed_over = passed_over + 1 end
   end
 end
 
 local function take_shortest(queue, version, most_work)
   for _, id in ipairs(call('ZRANGEBYSCORE', key.by_size(queue), 0, '(' .. most_work + 1, 'LIMIT', 0, MOST_PASSED_OVER)) do
-    if take(id, queue, version) then return end
+    if isolated(take, id, queue, version) then return end
   end
 end
 
-for _, version in ipairs(args.versions) do
+local is_suspended = call('EXISTS', key.suspended) == 1
+for _, version in ipairs(is_suspended and {} or args.versions) do
   local leaves_work = a_peer_is_idle(version)
   for _, queue in ipairs(call('ZRANGE', key.queues_of(version), 0, -1)) do
     if alone then break end
@@ -87,7 +89,7 @@ for _, version in ipairs(args.versions) do
   end
 end
 
-local state = (args.busy or #claimed > 0) and 'busy' or 'idle'
+local state = (args.busy or #claimed > 0) and 'busy' or is_suspended and 'suspended' or 'idle'
 local known = call('HGET', key.worker(args.worker), 'state')
 if known and known ~= state then call('HSET', key.worker(args.worker), 'state', state) end
 return claimed

@@ -1,7 +1,8 @@
--- The host of each live worker.
+-- The host of each live worker that draws. RQ's own workers have no `since`.
 
 local hosts = {}
 for _, worker in ipairs(call('SMEMBERS', key.all_workers)) do
-  hosts[#hosts + 1] = call('HGET', worker, 'hostname') or nil
+  local details = call('HMGET', worker, 'hostname', 'since')
+  hosts[#hosts + 1] = details[2] and details[1] or nil
 end
 return hosts

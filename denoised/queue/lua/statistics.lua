@@ -1,3 +1,9 @@
+local function numbers(hash)
+  local fields = as_table(call('HGETALL', hash))
+  for name, value in pairs(fields) do fields[name] = number(value) end
+  return fields
+end
+
 local versions = {}
 for _, version in ipairs(call('HKEYS', key.cards)) do
   local state = {workers = (live_workers(version)), queued = 0, running = 0}
@@ -5,11 +11,6 @@ for _, version in ipairs(call('HKEYS', key.cards)) do
     state.queued = state.queued + call('LLEN', key.queue(queue))
     state.running = state.running + call('ZCARD', key.started(queue))
   end
-  versions[version] = state
+  versions[version] = version:find('@') and state or nil
 end
-return cjson.encode({
-  versions = versions,
-  counters = as_table(call('HGETALL', key.counters)),
-  stored_bytes = call('HGET', key.usage, 'bytes') or 0,
-  queued_evaluations = call('HGET', key.usage, 'work') or 0,
-})
+return cjson.encode({versions = versions, counters = numbers(key.counters), totals = numbers(key.totals)})

@@ -1,47 +1,57 @@
--- Admit a job, or say why not: {outcome, the job or a number of seconds to wait}.
+-- Admit a job, or say why not: {'accepted', the job} or {reason, seconds to wait, numbers that explain it}.
 
-local job = args.job
+local job, limits = args.job, args.limits
 local earlier = load_job(job.id) or load_replay(job.replay)
 if earlier then return earlier.digest == job.digest and {'accepted', view(earlier)} or {'mismatch'} end
 if call('HEXISTS', key.cards, job.version) == 0 then return {'retired', 1} end
 
-local function used(name) return tonumber(call('HGET', key.usage, name)) or 0 end
 local function wait_for(work)
   local _, rate = live_workers(job.version)
   return rate > 0 and math.ceil(work / rate) or 10
 end
 
-job.bytes = job.bytes + JOB_OVERHEAD_BYTES
-if job.total > math.min(args.max_queued_per_key, args.max_queued) then return {'too_long'} end
-if job.bytes > args.max_stored_bytes then return {'too_large'} end
-
-local key_excess = used('work:' .. job.owner) + job.total - args.max_queued_per_key
-if key_excess > 0 then return {'key_full', wait_for(key_excess)} end
-local excess = used('work') + job.total - args.max_queued
-if excess > 0 then return {'queue_full', wait_for(excess)} end
-
-local free = args.max_stored_bytes - used(UNEVICTABLE) - job.bytes
-if free < 0 then return {'storage_full', 10} end
--- No key may hold more than it leaves free, so none can lock the others out.
-if args.several_keys and used(UNEVICTABLE .. ':' .. job.owner) > free then return {'key_storage_full', 10} end
-while used('bytes') + job.bytes > args.max_stored_bytes do remove(call('ZRANGE', key.fetched, 0, 0)[1]) end
-
-job.ticket = call('HINCRBY', key.tally(job.origin), 'accepted', job.total + 1) - job.total - 1
-job.created = now
-local fields = {'data', ARGV[2]}
-for name, value in pairs(job) do
-  if name ~= 'id' then fields[#fields + 1], fields[#fields + 2] = name, value end
+local function work_refusal()
+  if job.total > math.min(limits.own_work, limits.work) then return {'too_long'} end
+  local own_excess = total('work:' .. job.owner) + job.total - limits.own_work
+  if own_excess > 0 then return {'own_queue_full', wait_for(own_excess)} end
+  local excess = total('work') + job.total - limits.work
+  if excess > 0 then return {'queue_full', wait_for(excess)} end
 end
-call('HSET', key.job(job.id), unpack(fields))
-for i, name in ipairs(args.inputs) do call('HSET', key.scratch(job.id), name, ARGV[2 + i]) end
-if job.replay then call('SET', key.replay(job.replay), job.id) end
 
-call('HINCRBY', key.usage, 'bytes', job.bytes)
-charge(job, UNEVICTABLE, job.bytes)
-charge(job, 'work', job.total)
-call('HINCRBY', key.tally(job.origin), 'unfinished', job.total)
-call('ZADD', key.owned(job.owner), now, job.id)
-call('ZADD', key.queues_of(job.version), 'NX', 0, job.origin)
-call('SADD', key.all_queues, key.queue(job.origin))
+-- Whether the owner holds more than it would leave free. None may, so that none can lock the others out.
+local function takes_too_much(name, free)
+  return limits.is_shared and not limits.own_bytes and total(name .. ':' .. job.owner) > free
+end
+
+local function storage_refusal()
+  if job.reserved > math.min(limits.own_bytes or math.huge, limits.bytes or math.huge) then return {'too_large'} end
+  local used, reserved = total('bytes'), total('reserved')
+  local own_used, own_reserved = total('bytes:' .. job.owner), total('reserved:' .. job.owner)
+  if limits.room and job.reserved > limits.room / 2 then return {'disk_full', 10} end
+  -- By default, half of what would be free without us.
+  local budget = limits.bytes or math.floor((limits.room + used - reserved) / 2)
+  local free = budget - used - job.reserved
+  if free < 0 then return {'storage_full', 10, used - reserved, reserved} end
+  if limits.room and reserved + job.reserved > limits.room then return {'disk_full', 10} end
+  if own_used + job.reserved > (limits.own_bytes or math.huge) or takes_too_much('bytes', free) then
+    return {'own_storage_full', 10, own_used - own_reserved, own_reserved}
+  end
+  if job.memory == 0 then return end
+  local free_memory = limits.memory - total('memory') - job.memory
+  if free_memory < 0 then return {'records_full', 10} end
+  if takes_too_much('memory', free_memory) then return {'own_records_full', 10} end
+end
+
+job.reserved, job.memory = measure(job, args.inputs)
+job.reserved = job.reserved + args.image_bytes
+local refusal = work_refusal() or storage_refusal()
+if refusal then return refusal end
+
+local id = job.id
+job.id, job.ticket, job.created = nil, next_ticket(job), now
+set({id = id}, job)
+change_files(id, args.inputs)
+if job.replay then call('SET', key.replay(job.replay), id) end
+job = read_job(id)
 enqueue(job, 'RPUSH')
-return {'accepted', view(load_job(job.id))}
+return {'accepted', view(job)}

@@ -1,18 +1,15 @@
 """A job as JSON, with its URLs."""
 
-from fastapi import Request
-from fastapi.responses import Response
-
 from denoised.jobs.job import Job, StoredJob
 from denoised.pictures import png
 
 
-def job_url(request: Request, job: StoredJob) -> str:
-    return f"{request.app.root_path}/v1/jobs/{job.id}"
+def job_url(root_path: str, job: StoredJob) -> str:
+    return f"{root_path}/v1/jobs/{job.id}"
 
 
-def document(request: Request, job: StoredJob) -> Job:
-    url, token = job_url(request, job), f"?token={job.token}"
+def document(root_path: str, job: StoredJob) -> Job:
+    url, token = job_url(root_path, job), f"?token={job.token}"
     links = {
         "job": "",
         "events": "/events",
@@ -39,6 +36,8 @@ def document(request: Request, job: StoredJob) -> Job:
             "seeds": [job.seed_of(i) for i in range(len(job.ready))],
             "grid_columns": png.columns_for(len(job.ready)),
             "urls": {name: url + path + token for name, path in links.items()},
+            "metadata": job.metadata,
+            "webhook": job.webhook,
             "error": job.error or None,
             "created_at": job.created,
             "started_at": job.started,
@@ -46,8 +45,3 @@ def document(request: Request, job: StoredJob) -> Job:
             "expires_at": job.expires,
         }
     )
-
-
-def job_response(request: Request, job: StoredJob, status: int = 200) -> Response:
-    headers = {"Cache-Control": "no-store"}
-    return Response(document(request, job).model_dump_json(), status, headers, "application/json")

@@ -2,8 +2,8 @@
 
 -- A queue's work in evaluations: all that it has ever accepted, that of its waiting jobs, and all not yet done.
 local function tally(queue)
-  local numbers = call('HMGET', key.tally(queue), 'accepted', 'waiting', 'unfinished')
-  return {accepted = tonumber(numbers[1]) or 0, waiting = tonumber(numbers[2]) or 0, unfinished = tonumber(numbers[3]) or 0}
+  local accepted = number(call('HGET', key.tally(queue), 'accepted')) or 0
+  return {accepted = accepted, waiting = total('waiting:' .. queue), unfinished = total('unfinished:' .. queue)}
 end
 
 -- The work of the `rank` jobs that wait ahead of this one in its queue.
@@ -11,7 +11,7 @@ end
 -- until jobs between them are cancelled. So the average job is the estimate, and the tickets are its bounds.
 local function work_ahead(job, rank, work)
   local waiting_jobs = call('ZCARD', key.line(job.origin))
-  local first_ticket = call('ZRANGE', key.line(job.origin), 0, 0, 'WITHSCORES')[2]
+  local first_ticket = number(call('ZRANGE', key.line(job.origin), 0, 0, 'WITHSCORES')[2]) or 0
   local at_most = job.ticket - first_ticket - rank
   local most_from_here_on = work.accepted - job.ticket - (waiting_jobs - rank)
   local at_least = work.waiting - most_from_here_on
@@ -45,14 +45,18 @@ local function forecast(job)
       position = position and position + math.min(call('LLEN', key.queue(queue)), rank)
     end
   end
-  return position or nil, rate > 0 and all_work / rate or nil
+  return position or nil, rate > 0 and number(all_work / rate) or nil
 end
 
 local function waiting_for(job)
-  for _, need in ipairs(job.status == 'queued' and needs(job) or {}) do
+  if job.status ~= 'queued' then return job.waiting_for end
+  if call('EXISTS', key.suspended) == 1 then return '`rq resume`, as the workers are suspended' end
+  for _, need in ipairs(needs(job)) do
     if not need.is_offered then return need.wanted end
   end
 end
+
+local function exactly(time) return time and string.format('%.17g', time) end  -- cjson keeps only 14 digits.
 
 local function view(job)
   local position, eta
@@ -61,7 +65,10 @@ local function view(job)
   if wanted then eta = nil end
   return cjson.encode({
     id = job.id, status = job.status, request = job.description, token = job.token, ready = job.ready,
-    done = job.done, total = job.total, attempts = job.attempts, error = job.error, position = position, eta = eta,
-    created = job.created, started = job.started, ended = job.ended, expires = job.expires, waiting_for = wanted,
+    done = job.done, total = job.total, attempts = job.attempts, error = job.error, metadata = job.metadata,
+    position = position, eta = eta, waiting_for = wanted,
+    created = exactly(job.created), started = exactly(job.started), ended = exactly(job.ended),
+    expires = exactly(job.expires),
+    webhook = job.webhook and {status = job.webhook_status, attempts = job.webhook_attempts, error = job.webhook_error},
   })
 end

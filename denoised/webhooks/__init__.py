@@ -1,0 +1,1 @@
+"""Tell callers when their jobs end, from stock RQ workers."""
