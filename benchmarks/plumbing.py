@@ -47,7 +47,7 @@ def queue_up(api, jobs, **fields):
 
 
 def delivery():
-    with trivial_service(max_stored_bytes=2**32) as (deployment, _, api, worker):
+    with trivial_service() as (deployment, _, api, worker):
         for jobs, n in ((200, 64), (3000, 1)):
             pause(worker)
             goal = count(deployment, "jobs:finished") + (queued := queue_up(api, jobs, n=n))

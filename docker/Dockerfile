@@ -2,6 +2,8 @@
 FROM python:3.11-slim-trixie AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
 RUN useradd --uid 1000 --create-home denoised && pip install 'pip>=25.1'
+# A new volume takes its owner from the folder that it is mounted on.
+RUN install --directory --owner denoised --group denoised /results /cache
 WORKDIR /source
 
 # Each stage copies a file just before its first use, so that a change of source reinstalls no dependency.
@@ -18,8 +20,6 @@ CMD ["denoised", "api"]
 FROM base AS worker
 # g++ compiles the U-Net on a host with no GPU. torch's CUDA builds bring their own CUDA libraries.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists
-# A new volume takes its owner from the folder that it is mounted on.
-RUN install --directory --owner denoised --group denoised /cache
 COPY constraints.txt ./
 # Where torch comes from, such as https://download.pytorch.org/whl/cpu. Empty means pip's ordinary index.
 ARG TORCH_INDEX_URL=

@@ -12,6 +12,7 @@ import torch
 from tests.compose import Stack, descendants
 from tests.deployment import ROOT, Client, Deployment, eventually, free_port
 from tests.pictures import pixels
+from tests.servers import WEBHOOK_SECRET, Receiver
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="building without a Docker engine needs root")
 
@@ -49,7 +50,16 @@ def images(torch_wheel):
 
 @pytest.fixture
 def stack(images, tmp_path):
-    with Stack(tmp_path, DENOISED_API_KEYS="key") as stack:
+    with (
+        Receiver() as receiver,
+        Stack(
+            tmp_path,
+            DENOISED_API_KEYS="key",
+            DENOISED_WEBHOOK_HOSTS=receiver.host,
+            DENOISED_WEBHOOK_SECRET=WEBHOOK_SECRET,
+        ) as stack,
+    ):
+        stack.receiver = receiver
         yield stack
 
 
@@ -79,12 +89,16 @@ def test_the_services_draw_on_the_compiled_network_and_survive_redis(stack):
     # Neighbouring pixels differ by about 1.1 deviations in noise, and by 0.3 or so in a photograph.
     assert abs(picture[:, 1:] - picture[:, :-1]).mean() < 0.6 * picture.std()
 
-    job = client.submit(n=2, sampler="ddpm", steps=200)
+    assert list(stack.volume("results").glob("*-*-*"))
+
+    stack.start("webhooks")
+    job = client.submit(n=2, sampler="ddpm", steps=200, webhook=stack.receiver.url())
     assert client.running(job)["status"] == "running"
     redis.kill()
     redis.wait()
     start_healthy(stack, "redis")
     assert len(client.pictures(job)) == 2
+    eventually(lambda: stack.receiver.about(job), seconds=120)
     for path in (job["urls"]["grid"], "/metrics", "/playground/main.js"):
         assert client.get(path).is_success, path
 

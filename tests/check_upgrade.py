@@ -1,8 +1,10 @@
 """What the first release stored opens whole today, and goes on to the same bytes. Run by `make slow-checks`."""
 
+import io
 import json
 import shutil
 import subprocess
+import zipfile
 from types import SimpleNamespace
 
 import numpy as np
@@ -128,6 +130,17 @@ def test_ended_jobs_are_as_they_were(stored, today):
     for job, pictures in zip(stored.ended, stored.pictures, strict=False):
         assert today.job(job).items() >= job.items()
         assert today.pictures(job) == pictures
+
+
+def test_the_releases_jobs_count_against_the_quotas_until_they_are_deleted(stored, today):
+    job = stored.ended[0]
+    before = today.metric("stored_bytes")
+    assert zipfile.ZipFile(io.BytesIO(today.get(job["urls"]["zip"]).content)).testzip() is None
+    assert today.delete(job["urls"]["job"]).status_code == 204
+    assert before - today.metric("stored_bytes") > len(stored.pictures[0][0])
+    with redis.Redis.from_url(PrivateRedis(stored.folder / "data").url) as store:
+        assert not store.keys(f"*{job['id']}*") and not store.keys("*/local") and not store.keys("denoised:images:*")
+    assert today.metric("queued_evaluations") == 0
 
 
 def test_a_pngs_record_draws_it_again(stored, today):

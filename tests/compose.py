@@ -89,7 +89,8 @@ class Stack(Deployment):
 
     def _inside(self, name, command):
         service, container = self.services[name], self._container(name)
-        variables = {variable: self._on_loopback(value) for variable, value in service["environment"].items()}
+        given = {variable: value for variable, value in service["environment"].items() if value is not None}
+        variables = {variable: self._on_loopback(value) for variable, value in given.items()}
         if "ports" in service:
             variables["DENOISED_PORT"] = self.api_port
         # The container reaches the Hub as this host does.

@@ -14,6 +14,7 @@ from hypothesis import HealthCheck, settings
 
 from denoised.settings import DEFAULT_MODEL
 from tests.forking import ForkingDeployment
+from tests.servers import CannotMount, small_disk
 
 os.environ["OMP_NUM_THREADS"] = "1"  # Many processes share few cores here, and idle threads would spin.
 settings.register_profile(
@@ -99,6 +100,16 @@ def large(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models") / "large"
     models.save(folder, {"sample_size": 512})
     return folder
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """A folder on a disk of 100 MiB."""
+    try:
+        with small_disk(tmp_path / "disk", 100) as folder:
+            yield folder
+    except CannotMount as error:
+        pytest.skip(f"a small disk cannot be mounted: {error}")
 
 
 @pytest.fixture

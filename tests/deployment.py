@@ -99,10 +99,10 @@ class Client(httpx.Client):
 class Deployment:
     """Starts processes, logs each to a file in `folder`, and ends them all on exit."""
 
-    def __init__(self, folder, **settings):
-        self.folder = Path(folder)
-        self._private = PrivateRedis(self.folder)
-        self.results = self.folder / "results"
+    def __init__(self, folder, data_folder=None, **settings):
+        self.folder, self.data_folder = Path(folder), Path(data_folder or folder)
+        self._private = PrivateRedis(self.data_folder)
+        self.results = self.data_folder / "results"
         self.settings = {"redis_url": self._private.url, "results_url": self.results.as_uri(), **settings}
         self.redis = redis.Redis.from_url(self._private.url)
         self.processes = []
@@ -164,16 +164,26 @@ class Deployment:
         return "".join(process.log.read_text() for process in self.processes)
 
 
+def megabytes(process, field="VmRSS"):
+    """Resident now, or with "VmHWM", at its peak."""
+    lines = Path(f"/proc/{process.pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024 / 1e6
+
+
+def family_of(process):
+    """It and its descendants, while it runs."""
+    with suppress(psutil.NoSuchProcess):
+        if process.poll() is None:
+            parent = psutil.Process(process.pid)
+            return [parent, *parent.children(recursive=True)]
+    return []
+
+
 def kill_with_children(process):
-    children = []
-    if process.poll() is None:
+    for each in family_of(process):
         with suppress(psutil.NoSuchProcess):
-            children = psutil.Process(process.pid).children(recursive=True)
-    process.kill()
+            each.kill()
     process.wait()
-    for child in children:
-        with suppress(psutil.NoSuchProcess):
-            child.kill()
 
 
 def pause(process):

@@ -13,7 +13,7 @@ import sys
 from tests.deployment import Deployment
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["torch._dynamo", "denoised.worker.main", "denoised.app.server", "denoised.cli"])
+_context.set_forkserver_preload(["torch._dynamo", "denoised.worker.main", "denoised.app.main", "denoised.cli"])
 
 
 def _run_module(arguments, env, cwd, log):

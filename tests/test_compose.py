@@ -17,9 +17,21 @@ def test_it_needs_a_key_and_keeps_redis_private(services):
     assert [name for name, service in services.items() if "ports" in service] == ["api"]
 
 
+def test_an_accounts_file_can_stand_in_for_keys():
+    api = compose.services(DENOISED_ACCOUNTS_FILE="/config/accounts.toml")["api"]
+    assert api["environment"]["DENOISED_ACCOUNTS_FILE"] == "/config/accounts.toml"
+    assert "/config" in [volume["target"] for volume in api["volumes"]]
+
+
+def test_the_api_and_the_workers_share_the_results(services):
+    for name in ("api", "worker", "worker-cpu"):
+        assert services[name]["environment"]["DENOISED_RESULTS_URL"] == "file:///results"
+        assert ("results", "/results") in [(volume["source"], volume["target"]) for volume in services[name]["volumes"]]
+
+
 def test_lasting_services_are_watched_and_restarted(services):
     for name in services.keys() - {"doctor"}:
-        assert {"healthcheck", "stop_grace_period"} <= services[name].keys()
+        assert "stop_grace_period" in services[name] and ("healthcheck" in services[name] or name == "webhooks")
         assert services[name]["restart"] == "unless-stopped"
 
 

@@ -197,4 +197,4 @@ def test_a_rolling_restart_fails_no_request(deployment, tiny):
 
 @pytest.mark.processes
 def test_the_fault_run_in_short():
-    faults.run(jobs=90, faults=6, seed=3, lease_seconds=LEASE_SECONDS, kind=ForkingDeployment)
+    faults.run(jobs=90, faults=6, seed=3, lease_seconds=LEASE_SECONDS, kind=ForkingDeployment, brief=True)

@@ -10,7 +10,7 @@ from typing import TypeVar
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
-STORE_THREADS = ThreadPoolExecutor(16, "store")
+STORE_THREADS = ThreadPoolExecutor(8, "store")
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")

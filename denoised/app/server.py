@@ -7,10 +7,9 @@ import signal
 import socket
 
 import uvicorn
+from fastapi import FastAPI
 
-from denoised.app.main import create_app
 from denoised.app.service import CLOSING_GRACE_SECONDS, Service
-from denoised.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -28,9 +27,8 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def run(settings: Settings, listener: socket.socket, only_models: list[str]) -> None:
+def run(app: FastAPI, listener: socket.socket) -> None:
     _raise_open_file_limit()
-    app = create_app(settings, only_models)
     config = uvicorn.Config(
         app,
         access_log=False,  # URLs carry tokens.

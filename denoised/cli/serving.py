@@ -42,14 +42,16 @@ def api(
     import socket
 
     from denoised.app import server
+    from denoised.app.main import create_app
     from denoised.launch.listener import listen, url_of
     from denoised.settings import read_settings
 
     settings = read_settings(host=host, port=port)
     listener = listen(settings) if fd is None else socket.socket(fileno=fd)
+    app = create_app(settings, only or [])
     if fd is None:
         print(f"denoised is listening at {url_of(listener)}", flush=True)
-    server.run(settings, listener, only or [])
+    server.run(app, listener)
 
 
 def worker(model: Models = None) -> None:

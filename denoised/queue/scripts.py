@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 3
 
 _FOLDER = Path(__file__).with_name("lua")
-_SHARED = ("keys", "base", "job", "quotas", "files", "workers", "view", "webhooks", "lifecycle")
+_SHARED = ("keys", "base", "job", "quotas", "files", "workers", "view", "webhooks", "rq_failure", "lifecycle")
 _READING = {"cards", "hosts", "is_slow", "list", "locate", "read", "replay", "statistics"}
 
 

@@ -15,7 +15,7 @@ class Sweeper:
 
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._is_waiting = False
+        self._outage: type[Unreachable] | None = None
 
     def sweep(self) -> None:
         """Expire results, take jobs back from dead workers, and mend what was changed from outside."""
@@ -28,9 +28,9 @@ class Sweeper:
         for job_id in recovered:
             log.warning("job %s lost its worker", job_id.decode(errors="replace"))
         self._connection.run("audit", heartbeat_ms=settings.heartbeat_seconds * 1000)
-        self._is_waiting = False
+        self._outage = None
 
     def note_outage(self, error: Unreachable) -> None:
-        if not self._is_waiting:
+        if type(error) is not self._outage:
             log.warning("waiting for Redis: %s", error)
-        self._is_waiting = True
+        self._outage = type(error)

@@ -4,7 +4,7 @@ import io
 import math
 import time
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,10 +12,12 @@ from PIL import Image
 
 from denoised.errors import UserError
 from denoised.jobs.job import StoredJob
+from denoised.jobs.place import Place
 from denoised.pictures import png
 from denoised.results.storage import PIECE_BYTES
 
 MAX_GRID_PIXELS = 4096 * 4096
+_MEMBER_HEADERS, _END_RECORD = 30 + 46, 22  # Bytes in a zip. Each of a member's two headers also has its name.
 
 Pictures = Iterator[tuple[int, bytes]]
 
@@ -63,12 +65,23 @@ def archive(job: StoredJob, pictures: Pictures) -> Iterator[bytes]:
     file, ended = _Outflow(), time.gmtime(job.ended)[:6]
     with zipfile.ZipFile(file, "w") as members:
         for index, picture in pictures:
-            member = zipfile.ZipInfo(f"{job.seed_of(index)}.png", ended)
+            member = zipfile.ZipInfo(_member_name(job, index), ended)
             member.external_attr = 0o644 << 16
             members.writestr(member, picture)
             if file.held >= PIECE_BYTES // 2:
                 yield file.take()
     yield file.take()
+
+
+def archive_length(job: StoredJob, places: Mapping[int, Place]) -> int | None:
+    """None past 2 GiB, where the headers grow."""
+    members = (_MEMBER_HEADERS + 2 * len(_member_name(job, index)) + place.length for index, place in places.items())
+    length = sum(members) + _END_RECORD
+    return length if length < zipfile.ZIP64_LIMIT else None
+
+
+def _member_name(job: StoredJob, index: int) -> str:
+    return f"{job.seed_of(index)}.png"
 
 
 class _Outflow(io.BytesIO):

@@ -61,8 +61,10 @@ async def read_zip(request: Request, job_id: JobId) -> Response:
     """The images of a job that has ended, each as `<seed>.png`."""
     service = service_of(request)
     job, places = await _all_images(request, job_id, service.access.reader(request))
-    pieces = packaging.archive(job, service.storage.read(places))
-    return await _streamed(pieces, _headers(job, f"{job.id}.zip"), "application/zip")
+    headers = _headers(job, f"{job.id}.zip")
+    if length := packaging.archive_length(job, places):
+        headers["Content-Length"] = str(length)
+    return await _streamed(packaging.archive(job, service.storage.read(places)), headers, "application/zip")
 
 
 @router.get("/v1/jobs/{id}/preview.png", **_answers("image/png"))

@@ -42,6 +42,9 @@ end
 local function recount()
   local after, sums = call('HGET', key.audit, 'after') or '', {}
   if after == '' then call('DEL', key.recount) end
+  -- The order of ids holds only while every score is 0.
+  call('ZREMRANGEBYSCORE', key.all_jobs, '-inf', '(0')
+  call('ZREMRANGEBYSCORE', key.all_jobs, '(0', '+inf')
   local ids = call('ZRANGEBYLEX', key.all_jobs, '(' .. after, '+', 'LIMIT', 0, JOBS_PER_STEP)
   for _, id in ipairs(ids) do
     isolated(mend, id)
@@ -53,8 +56,11 @@ local function recount()
   if call('EXISTS', key.recount) == 1 then call('RENAME', key.recount, key.totals) else call('DEL', key.totals) end
 end
 
--- Go through all keys, for jobs and files that the list of jobs has lost.
+-- Go through all keys, and some charges, for what the list of jobs has lost.
 local function find_unlisted()
+  for _, id in ipairs(call('HRANDFIELD', key.charges, JOBS_PER_STEP)) do
+    if not call('ZSCORE', key.all_jobs, id) then isolated(mend, id) end
+  end
   local cursor = (call('HGET', key.audit, 'cursor') or ''):match('^%d%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?%d?$') or 0
   local scanned = call('SCAN', cursor, 'COUNT', KEYS_PER_STEP)
   for _, name in ipairs(scanned[2]) do

@@ -10,6 +10,7 @@ local key = {
   finished = named('rq:finished:'),     -- zsets of ended jobs, by expiry
   failed = named('rq:failed:'),
   canceled = named('rq:canceled:'),
+  results = named('rq:results:'),       -- stream: why a job failed
   lease = named('rq:execution:'),       -- hash that lives while a worker renews it
   worker = named('rq:worker:'),         -- hash, likewise
   workers_of = named('rq:workers:'),    -- set of worker keys, by queue

@@ -74,6 +74,7 @@ local function end_job(job, status, reason)
     ended = now, ended_at = args.stamp, expires = now + job.result_ttl,
   })
   register(job)
+  if status == 'failed' then record_failure(job) end
   if job.webhook then queue_delivery(job) end
   count('jobs:' .. status)
   count('account:' .. job.owner .. ':' .. status)
@@ -85,7 +86,7 @@ end
 local function remove(id, job)
   local known = job or stored_charge(id)
   if known then
-    call('DEL', key.job(id))
+    call('DEL', key.job(id), key.results(id))
     call('ZREM', key.owned(known.owner), id)
     if call('ZSCORE', key.line(known.origin), id) then dequeue(id, known.origin) end
     for status in pairs(ENDED) do call('ZREM', key[status](known.origin), id) end
@@ -107,6 +108,7 @@ local function reopen(job)
   set(job, {ticket = next_ticket(job), losses = 0})
   call('ZREM', key.expiring, job.id)
   call('ZREM', key.failed(job.origin), job.id)
+  call('DEL', key.results(job.id))
   register(job)
   call('PUBLISH', WAKE, '')
 end
