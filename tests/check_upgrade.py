@@ -168,6 +168,20 @@ def test_a_half_made_set_is_completed(stored, today):
     assert {path: path.read_bytes() for path in (stored.folder / "set").rglob("*.png")} == stored.whole_set
 
 
+def test_nothing_is_migrated_while_a_worker_of_the_release_runs(stored, tiny, tmp_path):
+    with Deployment(tmp_path) as deployment:
+        deployment.start_redis()
+        variables = environment(**deployment.settings) | {"PYTHONPATH": str(stored.folder / "code")}
+        old = deployment.spawn([*DENOISED, "worker", "--model", tiny], variables, cwd=tmp_path)
+        deployment.await_log(old, "is serving")
+        client = deployment.start_api().client
+        assert "earlier version are still running" in client.post("/v1/generate").text
+        stop(old)
+        deployment.start_worker(tiny)
+        eventually(lambda: client.get("/readyz").is_success)
+        assert client.draw()
+
+
 def test_a_training_run_goes_on_to_the_releases_weights(stored, tmp_path):
     folder = shutil.copytree(stored.folder / "mine", tmp_path / "mine")
     result = run("train", stored.folder / "pictures", "--out", folder, "--steps", 110)

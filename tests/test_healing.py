@@ -12,7 +12,7 @@ from denoised.jobs.request import GenerateRequest
 from denoised.jobs.resolving import resolve
 from denoised.queue.api import ApiQueue, Caller, DamagedJob, Idempotency, Limits, NewJob, NoSuchJob, Refused
 from denoised.queue.connection import Connection
-from denoised.queue.sweeper import Sweeper
+from denoised.queue.sweeper import sweep
 from denoised.queue.worker import ClaimLimits, Offer, Report, WorkerQueue
 from denoised.results.storage import Storage
 from denoised.settings import Settings
@@ -66,7 +66,7 @@ class World:
     async def sweep(self):
         self.redis.delete("denoised:audited")
         self.redis.mset({"denoised:pulse": 1, "denoised:reachable-since": 1})  # As if it had long been up.
-        Sweeper(self.connection).sweep()
+        sweep(self.connection)
 
     async def damage(self):
         name, junk = self.chance.choice(sorted(self.redis.keys())), self.chance.choice(JUNK)
@@ -103,9 +103,8 @@ async def live_through_damage(world):
         with suppress(NoSuchJob, DamagedJob, Refused):
             await world.chance.choice(steps)()
     totals = await world.settle()
-    stored = [
-        world.redis.hmget(f"rq:job:{job.decode()}", "total", "expires") for job in world.redis.hkeys("denoised:charges")
-    ]
+    jobs = [job for job in world.redis.hkeys("denoised:charges") if not job.startswith(b"webhook")]
+    stored = [world.redis.hmget(f"rq:job:{job.decode()}", "total", "expires") for job in jobs]
     assert totals.get(b"work", 0) == sum(int(float(total)) for total, expires in stored if not expires)
 
     for job_id in world.redis.zrange("denoised:jobs", 0, -1):

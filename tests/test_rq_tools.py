@@ -135,6 +135,19 @@ def test_cancel_stops_a_running_job_and_a_waiting_one(service, client):
     service.await_log(service.worker, f"job {jobs[0]['id']} dropped")
 
 
+def test_cancel_leaves_an_ended_job_as_it_is(service, client):
+    job = client.ended(client.submit())
+    rq.cancel_job(job["id"], service.redis, serializer="json")
+    assert client.job(job) == job
+    assert rq.Queue(queue_of(job), service.redis).finished_job_registry.get_job_ids() == [job["id"]]
+
+
+def test_the_dashboard_empties_a_list(service, client, dashboard):
+    jobs = [client.ended(client.submit()) for _ in range(2)]
+    dashboard.post(f"/queue/{queue_of(jobs[0])}/finished/empty").raise_for_status()
+    eventually(lambda: client.metric("stored_bytes") == 0 and not service.objects())
+
+
 def test_another_programs_queue_in_the_same_redis_is_left_alone(service, client):
     theirs = rq.Queue("mail@home", service.redis)
     job = theirs.enqueue("os.getpid", job_id="a" * 32)

@@ -1,10 +1,10 @@
 """Each kind of result store, and what happens when one is away, full or left untidy."""
 
 import io
+import shutil
 import time
 import zipfile
 from datetime import datetime
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,10 +16,12 @@ from denoised.jobs.place import parse_places
 from denoised.pictures import png
 from denoised.queue.connection import Connection
 from denoised.results import collector, storage
-from denoised.results.storage import ObjectName, Storage, open_store
-from denoised.results.store import ObjectMissing
+from denoised.results.folder_store import FolderStore
+from denoised.results.opening import parse_url
+from denoised.results.storage import ObjectName, Storage
+from denoised.results.store import ObjectMissing, StoreFull
 from denoised.settings import Settings
-from tests.deployment import Deployment, eventually, pause, resume
+from tests.deployment import Deployment, eventually, pause, resume, run
 from tests.pictures import file_of
 from tests.servers import BUCKET, SeaweedFS, fill_disk
 
@@ -60,6 +62,14 @@ def storage_of(deployment):
     return connection, Storage(connection)
 
 
+def storage_in(folder):
+    """With no Redis."""
+    kept = Storage(Connection(Settings()))
+    kept.store = FolderStore(folder)
+    kept.stores = {kept.store.id: kept.store}
+    return kept
+
+
 def objects_of(store):
     return {name for name in store.names() if ObjectName.parse(name)}
 
@@ -72,8 +82,7 @@ def seconds_kept(job):
 
 @given(st.lists(st.binary(min_size=1, max_size=40), max_size=12), st.randoms(use_true_random=False))
 def test_files_come_back_whole_in_any_order(tmp_path_factory, contents, chance):
-    settings = Settings(results_url=str(tmp_path_factory.getbasetemp() / "round-trip"))
-    kept = Storage(SimpleNamespace(settings=settings, redis=None, deployment_id="0"))
+    kept = storage_in(tmp_path_factory.getbasetemp() / "round-trip")
     files = dict(zip(map(str, range(len(contents))), contents, strict=True))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(storage, "PIECE_BYTES", 32)
@@ -88,14 +97,21 @@ def test_files_come_back_whole_in_any_order(tmp_path_factory, contents, chance):
 @pytest.mark.parametrize("url", ["file://results", "results", "redis://:hunter2@host", "s3://key:hunter2@b", "gs://b"])
 def test_a_url_that_names_no_store_is_refused_without_being_quoted(url):
     with pytest.raises(UserError, match="must be file:///") as refusal:
-        open_store(url)
+        parse_url(url)
     assert "hunter2" not in str(refusal.value)
 
 
 def test_a_folder_is_the_same_store_however_it_is_named(tmp_path):
     folder = tmp_path / "my results"
-    assert len({open_store(url).id for url in (folder.as_uri(), str(folder), f" file://{folder}/ ")}) == 1
-    assert open_store(str(tmp_path / "other")).id != open_store(str(folder)).id
+    assert len({FolderStore(parse_url(url)).id for url in (folder.as_uri(), str(folder), f" file://{folder}/ ")}) == 1
+    assert FolderStore(tmp_path / "other").id != FolderStore(folder).id
+
+
+def test_a_write_that_does_not_fit_leaves_nothing(disk):
+    kept = storage_in(disk)
+    with pytest.raises(StoreFull):
+        kept.write(kept.store, JOB_ID, "worker", dict.fromkeys("0123", bytes(30 * 2**20)))
+    assert list(kept.store.names()) == [".store-id"]
 
 
 def test_jobs_edits_and_deleting(deployment, kind, tiny, large, undisturbed):
@@ -166,6 +182,11 @@ def test_a_folder_that_is_away_delays_jobs(deployment, tiny, undisturbed):
     assert "cannot be reached" in client.when(jobs[0], lambda job: job["waiting_for"])["waiting_for"]
     assert [client.get(url).status_code for url in (earlier["images"][0]["url"], earlier["urls"]["zip"])] == [503] * 2
     assert client.job(jobs[-1])["status"] == "queued" and not deployment.objects()
+    late = run("api", "--port", 0, **deployment.settings)
+    assert (late.returncode, "is not the folder that holds" in late.stderr) == (2, True)
+    FolderStore(deployment.results)  # Nor is another store in its place taken for it.
+    assert client.get(earlier["urls"]["zip"]).status_code == 503
+    shutil.rmtree(deployment.results)
     away.rename(deployment.results)
     assert [client.pictures(job) for job in jobs] == [undisturbed] * 8
     assert {(job["attempts"], job["waiting_for"]) for job in map(client.job, jobs)} == {(1, None)}
@@ -226,6 +247,15 @@ def test_a_worker_without_the_apis_store_draws_through_redis(deployment, large):
     assert "DENOISED_RESULTS_URL" in edit["waiting_for"]
     deployment.start_worker(large, rig=["--trivial"])
     assert len(client.pictures(edit)) == 1
+
+
+def test_a_refused_upload_is_not_kept(deployment, large):
+    client = deployment.start_api(max_queued=10).client
+    deployment.start_worker(large, rig=["--trivial"])
+    assert client.post("/v1/edit", files={"image": file_of(NOISE)}, data={"steps": 50}).status_code == 422
+    deployment.redis.config_set("maxmemory", 1)
+    assert client.post("/v1/edit", files={"image": file_of(NOISE)}, data={"steps": 2}).status_code == 503
+    assert not deployment.objects()
 
 
 def test_a_large_saved_state_goes_to_the_store_and_is_replaced_there(deployment, large):

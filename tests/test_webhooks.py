@@ -31,7 +31,7 @@ METADATA = {"order": 2**70, "price": 0.1 + 0.2, "empty": [[], {}, None], "note":
 
 @pytest.fixture(scope="module")
 def receiver():
-    with Receiver() as receiver:
+    with Receiver(slow_seconds=1.6) as receiver:
         yield receiver
 
 
@@ -121,6 +121,20 @@ def test_without_listed_hosts_or_a_secret_there_are_no_webhooks(client):
     assert result.returncode == 2 and "DENOISED_WEBHOOK_SECRET" in result.stderr and "hunter2" not in result.stderr
 
 
+def test_undelivered_webhooks_count_against_redis_until_they_are_gone(deployment, tiny):
+    client = deployment.start_api(webhook_hosts="127.0.0.1:1", max_redis_bytes="50kB", lease_seconds=1).client
+    deployment.start_worker(tiny, lease_seconds=1)
+    request = {"json": {"webhook": "http://127.0.0.1:1"}, "headers": {"Prefer": "wait"}}
+    kept = client.post("/v1/generate", **request).json()
+    for _ in range(20):
+        if (response := client.post("/v1/generate", **request)).is_success:
+            client.delete(response.json()["urls"]["job"])
+    assert (response.status_code, "DENOISED_MAX_REDIS_BYTES" in response.text) == (503, True)
+    rq.Queue(layout.WEBHOOK_QUEUE, deployment.redis).empty()
+    assert "was removed" in settled(client, kept)["error"]
+    eventually(lambda: client.metric("redis_bytes") < 5000)
+
+
 @pytest.mark.processes
 class TestDelivery:
     def test_every_ending_is_delivered_as_the_job(self, service, receiver):
@@ -164,6 +178,6 @@ class TestDelivery:
 
     def test_a_payload_cannot_choose_the_code_that_runs(self, service, tmp_path):
         queue = rq.Queue(layout.WEBHOOK_QUEUE, service.redis, serializer="json")
-        job = queue.enqueue("os.mkdir", str(tmp_path / "ran"))
+        job = queue.enqueue("os.mkdir", str(tmp_path / "ran"), on_failure=rq.Callback("os._exit"))
         eventually(lambda: job.get_status() == "failed")
-        assert not (tmp_path / "ran").exists()
+        assert not (tmp_path / "ran").exists() and "_exit" not in job.latest_result().exc_string

@@ -3,14 +3,13 @@
 import asyncio
 import logging
 import secrets
-from contextlib import suppress
 
 from pydantic import ByteSize
 
 from denoised.app.accounts import Account
-from denoised.app.delivering import STORE_THREADS
 from denoised.app.problems import Problem
 from denoised.app.service import Service
+from denoised.app.streaming import STORE_THREADS
 from denoised.errors import UserError
 from denoised.jobs.card import Card
 from denoised.jobs.job import StoredJob
@@ -19,12 +18,13 @@ from denoised.jobs.place import Place
 from denoised.jobs.request import ResolvedRequest
 from denoised.jobs.webhook_target import Target, check_url
 from denoised.queue.api import Idempotency, Limits, NewJob, Refused
+from denoised.queue.scripts import OutOfMemory
 from denoised.results.storage import UPLOADER
-from denoised.results.store import StoreUnavailable
 
 log = logging.getLogger(__name__)
 
 INLINE_KEEP_SECONDS = 60
+LARGE_GRID_PIXELS, LARGE_GRID_KEEP_SECONDS = 2**20, 600  # It may have to wait for its turn to be made.
 
 _DELETE = "delete some jobs, or wait until they expire"
 _REFUSALS = {
@@ -64,7 +64,7 @@ async def admit(
         request=request,
         card=card,
         store=service.storage.store.id,
-        keep_seconds=_keep_seconds(service, options, briefly),
+        keep_seconds=_keep_seconds(service, options, _brief_seconds(request, card) if briefly else None),
         idempotency=idempotency,
         metadata=options.metadata_json,
         webhook=webhook,
@@ -72,10 +72,11 @@ async def admit(
     )
     try:
         stored = await service.queue.submit(job, _limits(service, account))
-    except Refused as refusal:
-        with suppress(StoreUnavailable):  # They would be collected.
-            await asyncio.wrap_future(STORE_THREADS.submit(service.storage.delete, job.inputs.values()))
-        raise _problem(refusal) from None
+    except (Refused, OutOfMemory) as error:  # After any other error, the job may exist.
+        await _delete_inputs(service, job)
+        raise (_problem(error) if isinstance(error, Refused) else error) from None
+    if stored.id != job.id:  # A repeat of it came first.
+        await _delete_inputs(service, job)
     log.info(
         "job %s accepted: %d of %s, %s in %d steps", stored.id, request.n, card.name, request.sampler, request.steps
     )
@@ -89,11 +90,16 @@ def _webhook(service: Service, options: JobOptions) -> str | None:
     return Target(url=str(url), root_path=service.settings.root_path).model_dump_json()
 
 
-def _keep_seconds(service: Service, options: JobOptions, briefly: bool) -> float:
+def _brief_seconds(request: ResolvedRequest, card: Card) -> int:
+    is_large_grid = request.n > 1 and request.n * card.width * card.height > LARGE_GRID_PIXELS
+    return LARGE_GRID_KEEP_SECONDS if is_large_grid else INLINE_KEEP_SECONDS
+
+
+def _keep_seconds(service: Service, options: JobOptions, brief_seconds: int | None) -> float:
     longest = service.settings.result_ttl_seconds
     if options.keep_seconds and options.keep_seconds > longest:
         raise UserError(f"keep_seconds={options.keep_seconds!r:.40} must be a whole number from 1 to {longest:.0f}")
-    return min(INLINE_KEEP_SECONDS, longest) if briefly else options.keep_seconds or longest
+    return min(brief_seconds or options.keep_seconds or longest, longest)
 
 
 async def _store_inputs(service: Service, job_id: str, inputs: dict[str, bytes]) -> dict[str, Place]:
@@ -101,6 +107,11 @@ async def _store_inputs(service: Service, job_id: str, inputs: dict[str, bytes])
         return {}
     store = service.storage.store_for_scratch(service.storage.store.id, inputs)
     return await asyncio.wrap_future(STORE_THREADS.submit(service.storage.write, store, job_id, UPLOADER, inputs))
+
+
+async def _delete_inputs(service: Service, job: NewJob) -> None:
+    if job.inputs:
+        await asyncio.wrap_future(STORE_THREADS.submit(service.storage.delete, job.inputs.values()))
 
 
 def _limits(service: Service, account: Account) -> Limits:

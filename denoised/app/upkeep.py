@@ -1,7 +1,6 @@
 """What an API process does in the background. Each chore has a thread, so that one that hangs stops no other."""
 
 import logging
-import math
 import threading
 import time
 from collections.abc import Callable
@@ -9,9 +8,10 @@ from contextlib import suppress
 
 from denoised.app.access import Access
 from denoised.app.accounts import owner_of_key
+from denoised.outage import Outage
 from denoised.queue.connection import Connection
 from denoised.queue.scripts import Unreachable
-from denoised.queue.sweeper import Sweeper
+from denoised.queue.sweeper import sweep
 from denoised.results import collector
 from denoised.results.storage import Storage
 from denoised.results.store import StoreUnavailable
@@ -19,15 +19,15 @@ from denoised.results.store import StoreUnavailable
 log = logging.getLogger(__name__)
 
 COLLECTION_SECONDS = 6 * 3600
+COLLECTION_RETRY_SECONDS = 60
 
 
 class Upkeep:
     def __init__(self, connection: Connection, storage: Storage, access: Access) -> None:
         self._connection, self._storage, self._access = connection, storage, access
-        self._sweeper = Sweeper(connection)
         self._stopped = threading.Event()
-        self._store_is_away = False
-        self._collected_at = -math.inf
+        self._redis_outage, self._store_outage = Outage("Redis"), Outage("the result store")
+        self._collection_due = time.monotonic()
         self._adopted: set[tuple[str, str]] = set()
         self.room = storage.store.room()  # As last measured, so that no request waits for a disk.
 
@@ -51,30 +51,30 @@ class Upkeep:
 
     def _sweep(self) -> None:
         try:
-            self._sweeper.sweep()
+            sweep(self._connection)
+            self._redis_outage.note(None)
         except Unreachable as error:
-            self._sweeper.note_outage(error)
+            self._redis_outage.note(error)
 
     def _tend_store(self) -> None:
         try:
             self.room = self._storage.store.room()
             collector.empty_trash(self._connection, self._storage.store)
-            self._store_is_away = False
+            self._store_outage.note(None)
         except StoreUnavailable as error:
-            if not self._store_is_away:
-                log.warning("waiting for the result store: %s", error)
-            self._store_is_away = True
+            self._store_outage.note(error)
 
     def _collect(self) -> None:
-        if time.monotonic() - self._collected_at < COLLECTION_SECONDS:
+        if time.monotonic() < self._collection_due:
             return
         self._connection.prepare()
-        self._collected_at = time.monotonic()
-        for store in self._storage.stores.values():
-            try:
+        self._collection_due = time.monotonic() + COLLECTION_RETRY_SECONDS
+        try:
+            for store in self._storage.stores.values():
                 collector.collect_orphans(self._connection, store)
-            except StoreUnavailable as error:
-                log.warning("cannot list the result store: %s", error)
+            self._collection_due = time.monotonic() + COLLECTION_SECONDS
+        except StoreUnavailable as error:
+            log.warning("cannot list the result store: %s", error)
 
     def _adopt_jobs(self) -> None:
         """A key that has moved from DENOISED_API_KEYS into the file brings its jobs to its account."""

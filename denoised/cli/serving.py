@@ -78,14 +78,19 @@ def worker(model: Models = None) -> None:
 def webhooks(queue: Annotated[str | None, typer.Option(hidden=True)] = None) -> None:
     """Deliver webhooks with RQ's workers, on the Redis at DENOISED_REDIS_URL."""
     from denoised.launch.stack import run_webhooks
+    from denoised.queue.connection import Connection
+    from denoised.queue.webhook_workers import run_pool
     from denoised.settings import read_settings
-    from denoised.webhooks.pool import run_pool
+    from denoised.webhooks import delivery
     from denoised.webhooks.signing import check_secret
 
     settings = read_settings()
     check_secret(settings)
     if queue:
-        return run_pool(settings, queue)
+        connection = Connection(settings)
+        connection.check_at_start()
+        delivery.client()  # Before the workers are forked, so that they share its certificates.
+        return run_pool(connection, queue)
     hosts = ", ".join(settings.webhook_hosts) or "no host, as DENOISED_WEBHOOK_HOSTS is empty"
     print(f"denoised delivers webhooks to {hosts}", flush=True)
     raise typer.Exit(run_webhooks(settings))

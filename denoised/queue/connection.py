@@ -26,6 +26,10 @@ class Unfit(Unreachable):
     public_cause = "the job store is not set up to keep jobs safely, as the server's log explains"
 
 
+class NotUpgraded(Unreachable):
+    public_cause = "workers of an earlier version are still running, and must be stopped"
+
+
 class Connection:
     """Safe to use from several threads."""
 
@@ -75,5 +79,9 @@ class Connection:
                 raise Unfit("a later version of denoised has written to it; upgrade this one")
             deployment_id = self.run_unprepared("identify", id=secrets.token_hex(4)).decode()
             if stored_format != b"%d" % layout.FORMAT:
+                if hosts := {host.decode(errors="replace") for host in self.run_unprepared("earlier_workers")}:
+                    raise NotUpgraded(
+                        f"its data cannot be upgraded until the workers on {', '.join(hosts)} have stopped"
+                    )
                 upgrade(self.redis, self.script("upgrade"), deployment_id)
             return deployment_id

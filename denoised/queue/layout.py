@@ -1,6 +1,7 @@
 """What Python and the Lua scripts must agree on about the data in Redis. `lua/shared/keys.lua` has the other keys."""
 
 import json
+from typing import Any
 
 FORMAT = 2
 FORMAT_KEY = "denoised:format"
@@ -13,22 +14,20 @@ DRAWING_PAYLOAD = json.dumps(["denoised.draw", None, [], {}])
 
 WEBHOOK_QUEUE = "denoised-webhooks"
 SLOW_WEBHOOK_QUEUE = "denoised-slow-webhooks"
+SLOW_SUFFIX = "-slow"  # Of a delivery's id there.
 DELIVERY_FUNCTION = "denoised.webhooks.delivery.deliver"
-DELIVERY_SECONDS = 15  # RQ ends an attempt that takes longer.
 RETRY_GAPS = [3, 10, 30, 120, 600, 1800, 2 * 3600, 5 * 3600, 10 * 3600, 24 * 3600]
-FAILED_DELIVERY_SECONDS = 7 * 24 * 3600  # How long `rq requeue` can still send it.
+DELIVERY_OPTIONS: dict[str, Any] = {"timeout": 15, "result_ttl": 0, "failure_ttl": 2 * 24 * 3600}
 
-# A delivery's RQ job, as `Queue.enqueue` would store it with these options.
+# A delivery's RQ job, as `Queue.enqueue` would store it.
 DELIVERY = {
     "func": DELIVERY_FUNCTION,
     "fields": {
         "origin": WEBHOOK_QUEUE,
         "status": "queued",
-        "timeout": DELIVERY_SECONDS,
         "retries_left": len(RETRY_GAPS),
         "retry_intervals": json.dumps(RETRY_GAPS),
-        "result_ttl": 0,
-        "failure_ttl": FAILED_DELIVERY_SECONDS,
+        **DELIVERY_OPTIONS,
     },
 }
 

@@ -45,6 +45,7 @@ def source(name: str, lease_seconds: float) -> str:
         "WAKE": layout.WAKE_CHANNEL,
         "OBJECT_PREFIX": layout.OBJECT_PREFIX,
         "REDIS_STORE": REDIS_STORE,
+        "SLOW_SUFFIX": layout.SLOW_SUFFIX,
         "DELIVERY": json.dumps(layout.DELIVERY),
     }
     lines = [_flags(name), *(f"local {constant} = {json.dumps(value)}" for constant, value in constants.items())]

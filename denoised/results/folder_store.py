@@ -70,7 +70,9 @@ class FolderStore:
     def _check_mounted(self) -> None:
         """A volume that has come off leaves an empty folder, in which nothing must be written or missed."""
         with self._reaching():
-            (self._folder / ID_FILE).stat()
+            found = (self._folder / ID_FILE).read_bytes().strip()
+        if found != self.id.encode():
+            raise StoreUnavailable(f"{self._folder} is no longer the folder that this process started with")
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

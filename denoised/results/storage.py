@@ -4,16 +4,14 @@ import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from pathlib import Path
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
-from urllib.parse import unquote, urlsplit
 
-from denoised.errors import UserError
 from denoised.jobs.place import REDIS_STORE, Place
 from denoised.queue.connection import Connection
-from denoised.results.folder_store import FolderStore
+from denoised.results.opening import open_store
 from denoised.results.redis_store import RedisStore
-from denoised.results.store import ObjectMissing, OtherStore, Store
+from denoised.results.store import ObjectMissing, OtherStore, Store, StoreUnavailable
 
 SMALL_BYTES = 256 * 2**10  # Inputs and states up to this stay in Redis, where any worker can read them.
 OBJECT_BYTES = 32 * 2**20
@@ -45,7 +43,7 @@ class Storage:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         in_redis = RedisStore(connection)
-        self.store = open_store(connection.settings.results_url) or in_redis
+        self.store = open_store(connection) or in_redis
         self.stores: dict[str, Store] = {in_redis.id: in_redis, self.store.id: self.store}
 
     def store_for(self, wanted: str) -> Store:
@@ -59,9 +57,13 @@ class Storage:
         """As one object, and so with one sync, unless they are very large."""
         at_once = max(OBJECT_BYTES // max(map(len, files.values()), default=1), 1)
         names, places = list(files), dict[str, Place]()
-        for first in range(0, len(names), at_once):
-            group = {name: files[name] for name in names[first : first + at_once]}
-            places |= self._write_object(store, job_id, writer, group)
+        try:
+            for first in range(0, len(names), at_once):
+                group = {name: files[name] for name in names[first : first + at_once]}
+                places |= self._write_object(store, job_id, writer, group)
+        except StoreUnavailable:
+            self.delete(places.values())  # They would take the room that the next try needs.
+            raise
         return places
 
     def read(self, places: Mapping[Key, Place]) -> Iterator[tuple[Key, bytes]]:
@@ -83,9 +85,10 @@ class Storage:
             yield piece
 
     def delete(self, places: Iterable[Place]) -> None:
-        """Files that were never committed."""
-        for store, name in {(place.store, place.object) for place in places}:
-            self.stores[store].delete([name])
+        """Files that were never committed. If the store is away, they are collected later."""
+        with suppress(StoreUnavailable):
+            for store, name in {(place.store, place.object) for place in places}:
+                self.stores[store].delete([name])
 
     def _write_object(self, store: Store, job_id: str, writer: str, files: Mapping[str, bytes]) -> dict[str, Place]:
         name = ObjectName(self._connection.deployment_id, job_id, writer, int(time.time()), secrets.token_hex(4))
@@ -95,26 +98,6 @@ class Storage:
             places[file_name] = Place(store.id, str(name), start, len(contents))
             start += len(contents)
         return places
-
-
-def open_store(url: str | None) -> Store | None:
-    """None for Redis. The URL is never quoted in a message, since people put passwords into URLs."""
-    url = (url or REDIS_STORE).strip()
-    if url.lower() == REDIS_STORE:
-        return None
-    if url.startswith(("/", "./", "../", "~")):
-        return FolderStore(Path(url).expanduser().absolute())
-    parts = urlsplit(url)
-    if parts.scheme == "file" and parts.netloc in ("", "localhost") and parts.path.startswith("/"):
-        return FolderStore(Path(unquote(parts.path)))
-    if parts.scheme == "s3" and re.fullmatch(r"[\w.-]+", parts.netloc) and not parts.query:
-        from denoised.results.s3_store import S3Store  # obstore starts threads, and takes memory.
-
-        return S3Store(parts.netloc, parts.path.strip("/"))
-    raise UserError(
-        "DENOISED_RESULTS_URL must be file:///an/absolute/path, s3://bucket/prefix or the word redis;"
-        " S3's keys and endpoint go in AWS_ACCESS_KEY_ID, AWS_SECRET_ACCESS_KEY and AWS_ENDPOINT_URL"
-    )
 
 
 def _neighbours(places: Mapping[Key, Place]) -> Iterator[list[Key]]:

@@ -20,7 +20,6 @@ from denoised.webhooks.signing import key_of, signed_headers
 log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 10
-SLOW_SECONDS = 2  # A receiver that takes longer gets its next deliveries from other workers.
 
 
 @cache
@@ -53,7 +52,7 @@ def deliver(delivery_id: str, target: str, job: str) -> None:
         error = "it did not answer in time"
     except httpx.HTTPError as failure:
         error = f"it could not be reached ({failure if isinstance(failure, httpx.ConnectError) else 'a bad answer'})"
-    attempt.record(error, was_slow=time.monotonic() - began > SLOW_SECONDS, is_final=status == HTTPStatus.GONE)
+    attempt.record(error, time.monotonic() - began, is_final=status == HTTPStatus.GONE)
     if error:
         log.warning("the webhook of job %s to %r failed: %s", stored.id, receiver_of(url), error)
         raise AttemptFailed(error)

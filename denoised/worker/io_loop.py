@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from denoised.jobs.card import Card
 from denoised.jobs.place import INPUT_NAMES, STATE_PREFIX
+from denoised.outage import Outage
 from denoised.queue.scripts import Unreachable
 from denoised.queue.worker import Claim, Offer, Outcome, Report, WorkerQueue
 from denoised.results.storage import Storage
@@ -56,7 +57,7 @@ class IOLoop:
         self._may_claim = self._stopping = False
         self._writers = ThreadPoolExecutor(WRITERS, "writer")
         self._uncommitted: list[Draft] = []  # Their files are stored, and Redis has yet to confirm them.
-        self._store_failure: StoreUnavailable | None = None
+        self._store_outage = Outage("the result store")
         self._other_stores: set[str] = set()
         self._reported_at = 0.0
         self._reported_totals: Counter[str] = Counter()
@@ -95,7 +96,7 @@ class IOLoop:
     def _claim_and_report(self) -> None:
         self._commit()
         # First, so that the engines work while PNGs are made. Jobs that could not be delivered would pile up.
-        if self._may_claim and not self._stopping and not (self._store_failure and self.held):
+        if self._may_claim and not self._stopping and not (self._store_outage.is_on and self.held):
             self._may_claim = False
             for model in self._models:
                 self._claim(model)
@@ -103,7 +104,7 @@ class IOLoop:
         if all_due:
             self._reported_at = time.monotonic()
         self._report([task for task in self.held if all_due or task.has_results])
-        if self._store_failure:
+        if self._store_outage.is_on:
             time.sleep(RETRY_SECONDS)
 
     def _claim(self, model: ServedModel) -> None:
@@ -135,7 +136,7 @@ class IOLoop:
         except ObjectMissing:
             self._give_up(Report(claim, error="its upload is missing from the result store"))
         except StoreUnavailable as failure:
-            self._note_store(failure)
+            self._store_outage.note(failure)
             self._give_up(Report(claim, hand_back=True))
         else:
             self.held[task] = engine
@@ -169,7 +170,7 @@ class IOLoop:
         self._uncommitted = drafts
         self._commit()
         if drafts:
-            self._note_store(next((draft.failure for draft in drafts if draft.failure), None))
+            self._store_outage.note(next((draft.failure for draft in drafts if draft.failure), None))
 
     def _commit(self) -> None:
         """The same reports are sent until Redis answers, so an outage writes no object twice."""
@@ -193,11 +194,6 @@ class IOLoop:
             yield
         finally:
             self.busy_since = time.monotonic()
-
-    def _note_store(self, failure: StoreUnavailable | None) -> None:
-        if failure and not self._store_failure:
-            log.warning("waiting for the result store: %s", failure)
-        self._store_failure = failure
 
     def _hand_back(self, tasks: list[Task]) -> None:
         self._attempt(lambda: self._report(tasks, hand_back=True))

@@ -15,9 +15,10 @@ from denoised.model.cards import cards_of
 from denoised.model.loading import load_runner, pipeline_for
 from denoised.model.runtime.devices import is_out_of_memory
 from denoised.model.sampling.samplers import follows_flow
+from denoised.outage import Outage
 from denoised.queue.connection import Connection
 from denoised.queue.scripts import Unreachable
-from denoised.queue.sweeper import Sweeper
+from denoised.queue.sweeper import sweep
 from denoised.queue.worker import WorkerQueue
 from denoised.results.storage import Storage
 from denoised.settings import ModelSpec, Settings
@@ -49,7 +50,7 @@ def load(spec: ModelSpec, settings: Settings) -> ServedModel:
 class Worker:
     def __init__(self, models: Sequence[ServedModel], connection: Connection, storage: Storage) -> None:
         self._models, self._settings = models, connection.settings
-        self._queue, self._sweeper = WorkerQueue(connection, storage.store.id), Sweeper(connection)
+        self._connection, self._queue = connection, WorkerQueue(connection, storage.store.id)
         self._engines = [model.engine for model in models]
         self._inbox: SimpleQueue[tuple[Task, Engine] | None] = SimpleQueue()  # None asks the engines to stop.
         self._io_loop = IOLoop(self._queue, storage, models, self._settings.save_seconds, self._admit, self._make_room)
@@ -126,18 +127,19 @@ class Worker:
         engine.scheduler.batch, self._resized_at = batch, time.monotonic()
 
     def _send_heartbeats(self) -> None:
-        reachable = False
+        reachable, outage = False, Outage("Redis")
         while True:
             try:
                 claims = [task.claim for task in self._io_loop.held.copy()]
                 self._queue.heartbeat([model.offer for model in self._models], claims)
                 self._io_loop.wake()
-                self._sweeper.sweep()
+                sweep(self._connection)
+                outage.note(None)
                 if not reachable:
                     log.info("worker %s is serving", self._queue.name)
                 reachable = True
             except Unreachable as error:
-                self._sweeper.note_outage(error)
+                outage.note(error)
                 reachable = False
             if self._stopped.wait(self._settings.heartbeat_seconds if reachable else RETRY_SECONDS):
                 break

@@ -9,10 +9,10 @@ from typing import IO, Annotated, Any
 from fastapi import APIRouter, Path, Request
 from fastapi.responses import Response, StreamingResponse
 
-from denoised.app.delivering import consume, next_piece, stream, unless_hung_up
 from denoised.app.problems import Problem, documented
 from denoised.app.routes.jobs import JobId
 from denoised.app.service import service_of
+from denoised.app.streaming import consume, next_piece, stream, unless_hung_up
 from denoised.jobs.job import StoredJob
 from denoised.jobs.place import Place
 from denoised.jobs.request import MAX_IMAGES

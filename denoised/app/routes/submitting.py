@@ -13,12 +13,12 @@ from starlette.requests import ClientDisconnect
 
 from denoised.app import admission, uploads
 from denoised.app.accounts import Account
-from denoised.app.delivering import unless_hung_up
 from denoised.app.preferences import PREFER_PARAMETER, wait_seconds, wants_picture
 from denoised.app.problems import Problem, documented
 from denoised.app.routes.downloads import grid_response
 from denoised.app.routes.jobs import job_response
 from denoised.app.service import service_of
+from denoised.app.streaming import unless_hung_up
 from denoised.app.uploads import Files
 from denoised.errors import UserError
 from denoised.jobs.card import Card

@@ -1,14 +1,17 @@
--- Mend what RQ's tools, or anything else, have changed in Redis behind our back. Each call does a bounded part.
+-- Mend what RQ's tools, or anything else, have changed in Redis behind our back. Each call mends a bounded part.
 
 local JOBS_PER_STEP, KEYS_PER_STEP, MOST_MENDED = 100, 300, 1000
 
 local function mend(id)
+  local delivered_job = id:match('^webhook%-(%x+)%-%d+$')
+  if delivered_job then return mend_delivery(id, delivered_job) end
   local job = load_job(id)
   if job then register(job) else remove(id) end
   return job
 end
 
 -- RQ's list and our line hold the same jobs, until one is emptied, deleted, cancelled or requeued.
+-- Only then are they read whole.
 local function mend_queue(queue)
   local listed, differing = {}, {}
   for _, id in ipairs(call('LRANGE', key.queue(queue), 0, -1)) do listed[id] = true end

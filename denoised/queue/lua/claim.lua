@@ -1,7 +1,7 @@
 -- Move jobs from a model's queues to a worker, each in one step with its lease: a death loses none.
 -- Returns {id, execution, queue, request, finished images, must run alone, store, files} for each.
 
-local MOST_PASSED_OVER = 256  -- Of one queue's jobs that are for other workers; it bounds the time of a claim.
+local MOST_TRIED = 256  -- Of one queue's entries. Some are for other workers, or dead; this bounds the time of a claim.
 
 local claimed, alone = {}, false
 
@@ -64,8 +64,8 @@ end
 
 local function take_oldest(queue, version, room)
   local passed_over = 0
-  while room > 0 and not alone and passed_over < MOST_PASSED_OVER do
-    local id = call('LINDEX', key.queue(queue), passed_over)
+  for _ = 1, MOST_TRIED do
+    local id = room > 0 and not alone and call('LINDEX', key.queue(queue), passed_over)
     if not id then return end
     local images = isolated(take, id, queue, version)
     if images then room = room - images else passed_over = passed_over + 1 end
@@ -73,7 +73,7 @@ local function take_oldest(queue, version, room)
 end
 
 local function take_shortest(queue, version, most_work)
-  for _, id in ipairs(call('ZRANGEBYSCORE', key.by_size(queue), 0, '(' .. most_work + 1, 'LIMIT', 0, MOST_PASSED_OVER)) do
+  for _, id in ipairs(call('ZRANGEBYSCORE', key.by_size(queue), 0, '(' .. most_work + 1, 'LIMIT', 0, MOST_TRIED)) do
     if isolated(take, id, queue, version) then return end
   end
 end

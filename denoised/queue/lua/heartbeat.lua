@@ -2,6 +2,7 @@
 
 local worker = key.worker(args.worker)
 for name, value in pairs(args.details) do call('HSET', worker, name, value) end
+call('HSET', worker, 'format', JOB_FORMAT)
 call('HSETNX', worker, 'state', 'idle')
 call('HSETNX', worker, 'since', now)
 call('PEXPIRE', worker, LEASE_MS)

@@ -52,7 +52,7 @@ local function commit(report)
   elseif report.hand_back then
     hand_back(job, false)
   else
-    if advance > 0 then recharge(job.id, job) end
+    if advance > 0 then recharge(job) end
     if previewed then announce(job.id, 'previewed') elseif saved or advance > 0 then announce(job.id, 'moved') end
     return (job.preview_until or 0) > now and 2 or 1
   end

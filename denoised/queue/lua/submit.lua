@@ -36,7 +36,7 @@ local function storage_refusal()
   if own_used + job.reserved > (limits.own_bytes or math.huge) or takes_too_much('bytes', free) then
     return {'own_storage_full', 10, own_used - own_reserved, own_reserved}
   end
-  if job.memory == 0 then return end
+  if job.memory == 0 and not job.webhook then return end
   local free_memory = limits.memory - total('memory') - job.memory
   if free_memory < 0 then return {'records_full', 10} end
   if takes_too_much('memory', free_memory) then return {'own_records_full', 10} end

@@ -1,6 +1,6 @@
 -- Housekeeping that every API and worker runs at each heartbeat: expire results, recover jobs, retire models.
 
-local MOST_PER_SWEEP = 1000
+local MOST_PER_SWEEP, MOST_FILES_PER_SWEEP = 1000, 10000
 local LOSSES_ALONE = FAIL_AFTER_LOSSES - ALONE_AFTER_LOSSES
 
 local function expire(id)
@@ -13,7 +13,12 @@ local function expire(id)
   end
 end
 
-for _, id in ipairs(call('ZRANGEBYSCORE', key.expiring, '-inf', now, 'LIMIT', 0, MOST_PER_SWEEP)) do isolated(expire, id) end
+local files = 0
+for _, id in ipairs(call('ZRANGEBYSCORE', key.expiring, '-inf', now, 'LIMIT', 0, MOST_PER_SWEEP)) do
+  files = files + call('HLEN', key.files(id))
+  isolated(expire, id)
+  if files > MOST_FILES_PER_SWEEP then break end
+end
 
 -- If nobody reached Redis for a while, lapsed leases say nothing about their workers.
 local reachable_since = call('EXISTS', key.pulse) == 1 and number(call('GET', key.reachable_since))

@@ -3,15 +3,13 @@
 
 local function renamed(queue) return (queue:gsub('/([^/]*)$', ':%1')) end
 
-local function upgrade_queue(version, old)
+local function upgrade_queue(old)
   local new = renamed(old)
-  if new == old then return end
   for _, name_of in ipairs({key.queue, key.tally}) do
     if call('EXISTS', name_of(old)) == 1 then call('RENAME', name_of(old), name_of(new)) end
   end
   call('DEL', key.line(old), key.by_size(old), key.started(old), key.workers_of(old))
   call('SREM', key.all_queues, key.queue(old))
-  call('ZREM', key.queues_of(version), old)
 end
 
 local function move_files(id, hash, places)
@@ -34,8 +32,13 @@ local function upgrade_job(id)
   move_files(id, 'denoised:images:' .. id, places)
   move_files(id, 'denoised:scratch:' .. id, places)
   change_files(id, places)
-  if ENDED[old.status] then call('ZREM', key[old.status](old.origin), id) end
-  call('HDEL', key.job(id), 'fetched')
+  if ENDED[old.status] then
+    call('ZREM', key[old.status](old.origin), id)
+    set({id = id}, {outcome = old.status})
+  elseif old.execution then  -- Its worker may be only frozen, and must commit nothing more.
+    call('LPUSH', key.queue(old.origin), id)
+  end
+  call('HDEL', key.job(id), 'fetched', 'execution')
   set({id = id}, {
     format = JOB_FORMAT, origin = renamed(old.origin), store = REDIS_STORE, data = args.payload,
     reserved = old.bytes or 0, result_ttl = math.ceil(number(old.result_ttl) or 0),
@@ -46,7 +49,9 @@ end
 
 if args.id then return upgrade_job(args.id) end
 for _, version in ipairs(call('HKEYS', key.cards)) do
-  for _, queue in ipairs(call('ZRANGE', key.queues_of(version), 0, -1)) do upgrade_queue(version, queue) end
+  local old_queues = 'denoised:queues:' .. version  -- Without it, an earlier worker that starts later claims nothing.
+  for _, queue in ipairs(call('ZRANGE', old_queues, 0, -1)) do upgrade_queue(queue) end
+  call('DEL', old_queues)
 end
 call('DEL', 'denoised:usage', 'denoised:fetched')
 call('SET', args.format_key, JOB_FORMAT)

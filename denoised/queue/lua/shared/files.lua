@@ -7,19 +7,26 @@ local function parse_place(place)
   return store, object, number(length) or 0
 end
 
-local function discard_object(store, object)
-  if store == REDIS_STORE then call('DEL', key.object(object)) else call('SADD', key.trash(store), object) end
+local function discard_objects(store, objects)
+  if store ~= REDIS_STORE then return call('SADD', key.trash(store), unpack(objects)) end
+  local keys = {}
+  for i, object in ipairs(objects) do keys[i] = key.object(object) end
+  call('DEL', unpack(keys))
 end
 
 local function all_places(id) return table.concat(call('HVALS', key.files(id)), ' ') end
 
 -- Those of these places' objects in which the job has no file any more.
 local function discard_unnamed(id, places)
-  local named = #places > 0 and all_places(id)
+  local named, by_store = #places > 0 and all_places(id), {}
   for _, place in ipairs(places) do
     local store, object = parse_place(place)
-    if object and not named:find(object, 1, true) then discard_object(store, object) end
+    if object and not named:find(object, 1, true) then
+      by_store[store] = by_store[store] or {}
+      table.insert(by_store[store], object)
+    end
   end
+  for store, objects in pairs(by_store) do discard_objects(store, objects) end
 end
 
 -- `changes` has a new place for each name, or false to drop the file.

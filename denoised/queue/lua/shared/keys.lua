@@ -28,10 +28,10 @@ local key = {
   tally = named('denoised:tally:'),     -- hash: the work that a queue has ever accepted
   owned = named('denoised:owned:'),     -- zset of an owner's jobs, by creation
   replay = named('denoised:replay:'),   -- "owner:idempotency key" -> job
-  all_jobs = 'denoised:jobs',           -- zset, in the order of their ids
+  all_jobs = 'denoised:jobs',           -- zset of all that has a charge, in the order of their ids
   expiring = 'denoised:expiring',       -- zset of ended jobs, by expiry
 
-  queues_of = named('denoised:queues:'),-- zset of a version's queues, by when each was last served
+  queues_of = named('denoised:served:'),-- zset of a version's queues, by when each was last served
   rates = named('denoised:crew:'),      -- hash: worker -> its evaluations a second on this version
   offered = named('denoised:offered:'), -- zset of a version's precisions, tables and stores, by when a worker had each
   cards = 'denoised:cards',             -- hash: version -> card
@@ -47,5 +47,6 @@ local key = {
   counters = 'denoised:counters',
   pulse = 'denoised:pulse',             -- lives while Redis is being reached
   reachable_since = 'denoised:reachable-since',
-  slow_paths = named('denoised:slow:'), -- set of a webhook receiver's paths that were slow of late
+  lateness = named('denoised:late:'),   -- hash: seconds that a webhook receiver was late by, for each path and in all
+  folders = 'denoised:folders',         -- set of the paths that result stores have had
 }

@@ -27,7 +27,7 @@ local function register(job)
       call('ZADD', key.by_size(job.origin), work_left(job) + job.created / 1e10, job.id)  -- Equal sizes go by arrival.
     end
   end
-  recharge(job.id, job)
+  recharge(job)
 end
 
 local function next_ticket(job)
@@ -70,7 +70,7 @@ local function end_job(job, status, reason)
   drop_files(job.id, function(name) return name:find('^state:') or (status ~= 'failed' and not tonumber(name)) end)
   local bytes, memory = measure(job, call('HVALS', key.files(job.id)))
   set(job, {
-    status = status, error = reason or '', bytes = bytes, memory = memory,
+    status = status, outcome = status, error = reason or '', bytes = bytes, memory = memory,
     ended = now, ended_at = args.stamp, expires = now + job.result_ttl,
   })
   register(job)
@@ -95,16 +95,17 @@ local function remove(id, job)
     end
     announce(id, 'ended')
   end
-  drop_files(id, function() return true end)
-  call('DEL', key.previews(id))
+  local places = call('HVALS', key.files(id))
+  call('DEL', key.files(id), key.previews(id))
+  discard_unnamed(id, places)
   call('ZREM', key.all_jobs, id)
   call('ZREM', key.expiring, id)
-  recharge(id, nil)
+  set_charge(id, nil)
 end
 
 -- After `rq requeue`, which has already put it in RQ's list. It keeps the images that it has.
 local function reopen(job)
-  unset(job, 'expires', 'ended', 'error', 'losses', 'webhook_id', 'webhook_status', 'webhook_attempts', 'webhook_error')
+  unset(job, 'expires', 'ended', 'outcome', 'error', 'webhook_id', 'webhook_status', 'webhook_attempts', 'webhook_error')
   set(job, {ticket = next_ticket(job), losses = 0})
   call('ZREM', key.expiring, job.id)
   call('ZREM', key.failed(job.origin), job.id)
@@ -113,15 +114,24 @@ local function reopen(job)
   call('PUBLISH', WAKE, '')
 end
 
--- RQ's tools change only RQ's fields and keys. Whichever script next loads the job does the rest.
+-- A job ends once, though RQ lets one be cancelled afterwards.
+local function restore_outcome(job)
+  local outcome = ENDED[job.outcome] and job.outcome or job.ready:find('0') and 'failed' or 'finished'
+  if ENDED[job.status] then call('ZREM', key[job.status](job.origin), job.id) end
+  set(job, {status = outcome, outcome = outcome})
+  register(job)
+end
+
+-- RQ's tools change only RQ's fields and keys. Whichever script next loads the job does the rest, so loading can
+-- end, reopen or remove it.
 local function load_job(id)
   local job = read_job(id)
   if not job then
     if call('HEXISTS', key.charges, id) == 1 then remove(id) end
   elseif job.expires and job.status == 'queued' then
     reopen(job)
-  elseif job.expires and not ENDED[job.status] then
-    set(job, {status = job.ready:find('0') and 'failed' or 'finished'})
+  elseif job.expires and (job.status ~= job.outcome or not ENDED[job.status]) then
+    restore_outcome(job)
   elseif not job.expires and ENDED[job.status] then
     local is_cut_short = job.status == 'finished' and job.ready:find('0')
     local status = is_cut_short and 'failed' or job.status

@@ -1,5 +1,9 @@
 -- The totals are the sum of every job's charge. A charge is kept apart from its job, so that it can be taken back
--- after one of RQ's tools has deleted the job.
+-- after one of RQ's tools has deleted the job. A charge has:
+--   work        the evaluations of an unfinished job; `unfinished` is those left, and `waiting` the same while it is queued
+--   bytes       its share of the storage budget: what an ended job takes, or the most that an unfinished one can
+--   reserved    the same, for an unfinished job only
+--   memory      what it takes in Redis although its store is elsewhere. A webhook's delivery has this alone
 
 local function total(name) return number(call('HGET', key.totals, name)) or 0 end
 
@@ -38,9 +42,8 @@ local function apply(hash, sums)
   end
 end
 
--- Bring the totals into line with the job as it now stands, or with its absence.
-local function recharge(id, job)
-  local charge, difference = job and charge_of(job), {}
+local function set_charge(id, charge)
+  local difference = {}
   add_charge(difference, stored_charge(id), -1)
   add_charge(difference, charge, 1)
   if not charge then call('HDEL', key.charges, id) end
@@ -53,3 +56,5 @@ local function recharge(id, job)
     end
   end
 end
+
+local function recharge(job) set_charge(job.id, charge_of(job)) end
