@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -27,13 +27,13 @@ DISK_MEGABYTES = 256
 
 
 class Saboteur:
-    def __init__(self, deployment, model, chance, with_webhooks):
+    def __init__(self, deployment, model, chance):
         self.deployment, self.chance, self.done = deployment, chance, Counter()
         self.starters = {
             "Redis": deployment.start_redis,
             "API": lambda: deployment.start_api(self.port),
             **dict.fromkeys(("worker 1", "worker 2"), lambda: deployment.start_worker(model, wait=False)),
-            **({"webhooks": deployment.start_webhooks} if with_webhooks else {}),
+            "webhooks": deployment.start_webhooks,
         }
         self.port, self.processes = None, {}
         for name, start in self.starters.items():
@@ -92,27 +92,26 @@ def submit(client, number, fields):
     return eventually(lambda: (r := client.post("/v1/generate", **options)).status_code == 202 and r.json(), 120, 0.2)
 
 
-def run(jobs, faults, seed, lease_seconds, kind=Deployment, brief=False):
-    """A `brief` run leaves out the disk, and the webhooks, whose recovery takes RQ over a minute."""
+def run(jobs, faults, seed, lease_seconds):
     chance = random.Random(seed)
     requests = [
         {"seed": chance.randrange(2**32), "n": chance.choice([1, 1, 2, 5])}
         | (chance.choice(SAMPLERS) if i % 100 else LONG)
         for i in range(jobs)
     ]
-    kinds = [*PROCESS_FAULTS, "fill_redis"] if brief else [*PROCESS_FAULTS * 3, "fill_redis", "fill_disk"]
+    kinds = [*PROCESS_FAULTS * 3, "fill_redis", "fill_disk"]
     plan = chance.sample([kinds[turn % len(kinds)] for turn in range(faults)], faults)
     with (
         tempfile.TemporaryDirectory() as folder,
-        nullcontext(folder) if brief else small_disk(Path(folder, "disk"), DISK_MEGABYTES) as disk,
+        small_disk(Path(folder, "disk"), DISK_MEGABYTES) as disk,
         Receiver() as receiver,
-        kind(folder, disk, lease_seconds=lease_seconds) as deployment,
+        Deployment(folder, disk, lease_seconds=lease_seconds) as deployment,
         ThreadPoolExecutor(4) as pool,
     ):
         deployment.settings |= {"webhook_hosts": receiver.host, "webhook_secret": WEBHOOK_SECRET}
-        hook = {} if brief else {"webhook": receiver.url()}
+        hook = {"webhook": receiver.url()}
         models.save(Path(folder, "tiny"))
-        saboteur = Saboteur(deployment, Path(folder, "tiny"), chance, with_webhooks=not brief)
+        saboteur = Saboteur(deployment, Path(folder, "tiny"), chance)
         client, submissions = saboteur.client, []
         eventually(lambda: client.workers() == 2, 60)
         for turn, fault in enumerate(plan):
@@ -130,10 +129,9 @@ def run(jobs, faults, seed, lease_seconds, kind=Deployment, brief=False):
         deployment.start_api()  # It collects what the faults left in the store.
         picture_bytes = 2 * sum(len(picture) for pictures in disturbed for picture in pictures)
         eventually(lambda: sum(path.stat().st_size for path in deployment.objects()) == picture_bytes, 60, 1)
-        if hook:
-            ids = {job["id"] for job in accepted}
-            eventually(lambda: {request["job"]["id"] for request in receiver.requests} == ids, 1200, 1)
-            print(f"every webhook came; {len(receiver.requests) - jobs} came again")
+        ids = {job["id"] for job in accepted}
+        eventually(lambda: {request["job"]["id"] for request in receiver.requests} == ids, 1200, 1)
+    print(f"every webhook came; {len(receiver.requests) - jobs} came again")
     print(f"{jobs} jobs ended once each with the undisturbed bytes; {recoveries:.0f} recoveries")
     print(f"{faults} faults: {dict(sorted(saboteur.done.items()))}")
 

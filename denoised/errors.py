@@ -1,5 +1,6 @@
 """The error that a person can put right."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -12,11 +13,11 @@ class UserError(Exception):
     """Its message is one line that names the cause and what to do; it is shown without a traceback."""
 
 
-def describe(error: "ValidationError") -> str:
+def describe(error: "ValidationError", rename: Callable[[str], str] = str) -> str:
     """Name each refused setting of a file or the environment, with its value and the reason."""
     faults = []
     for fault in error.errors():
-        name = ".".join(str(part) for part in fault["loc"])
+        name = rename(".".join(str(part) for part in fault["loc"]))
         reason = fault["msg"].removeprefix("Value error, ")
         if fault["type"] == "extra_forbidden":
             reason = "not implemented"

@@ -3,6 +3,7 @@
 `DENOISED_CACHE_DIR` alone is read in `files`, so that the model code needs no settings.
 """
 
+import difflib
 import os
 import re
 from pathlib import Path
@@ -14,6 +15,7 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 from denoised.errors import UserError, describe
 
 DEFAULT_MODEL = "google/ddpm-cifar10-32@267b167dc01f0e4e61923ea244e8b988f84deb80"
+_READ_ELSEWHERE = ("cache_dir", "url", "api_key", "model_dir", "config_dir", "publish")
 
 
 def _split(value: Any) -> Any:
@@ -24,8 +26,22 @@ def _lower(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
+def _without_separators(value: Any) -> Any:
+    is_grouped = isinstance(value, str) and re.fullmatch(r"\d{1,3}([,_]\d{3})+", value.strip())
+    return re.sub("[,_]", "", value) if is_grouped else value
+
+
+def _size(value: Any) -> Any:
+    """pydantic stops reading at the first odd character, and would take 1,5GB for one byte."""
+    value = _without_separators(value)
+    if isinstance(value, str) and not re.fullmatch(r"\s*\d+(\.\d+)?\s*([kmgt]i?)?b?\s*", value, re.IGNORECASE):
+        raise ValueError("give bytes, or a size such as 1.5GB or 512MiB")
+    return re.sub(r"(?i)(?<=[kmgti])\s*$", "b", value) if isinstance(value, str) else value
+
+
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split)]
-Bytes = Annotated[ByteSize, Field(gt=0)]  # Also as people write them: 20GB, 512 MiB.
+Count = Annotated[PositiveInt, BeforeValidator(_without_separators)]
+Bytes = Annotated[ByteSize, BeforeValidator(_size), Field(gt=0)]
 
 
 def _default_data_dir() -> Path:
@@ -50,8 +66,8 @@ class Settings(BaseSettings):
     accounts_file: Path | None = None
     cors_origins: CommaList = []
     default_model: str | None = None
-    max_queued_per_key: PositiveInt = 5_000_000  # Network evaluations.
-    max_queued: PositiveInt = 20_000_000
+    max_queued_per_key: Count = 5_000_000  # Network evaluations.
+    max_queued: Count = 20_000_000
     max_stored_bytes: Bytes | None = None  # The store decides.
     max_redis_bytes: Bytes = ByteSize(2**30)
     max_wait_seconds: PositiveFloat = 300
@@ -82,8 +98,9 @@ class Settings(BaseSettings):
     @classmethod
     def _hosts_alone(cls, hosts: list[str]) -> list[str]:
         for host in hosts:
-            if not re.fullmatch(r"([\w.-]+|\[[0-9a-fA-F:.]+\])(:\d{1,5})?", host):
-                raise ValueError("list each as host or host:port, with no scheme, path or wildcard")
+            match = re.fullmatch(r"(?:[\w.-]+|\[[0-9a-fA-F:.]+\])(?::([0-9]{1,5}))?", host)
+            if not match or int(match[1] or 0) > 65535:
+                raise ValueError("give host or host:port (up to 65535), between commas, with no scheme, path or *")
         return hosts
 
     @field_validator("root_path")
@@ -105,7 +122,18 @@ def read_settings(**flags: Any) -> Settings:
     try:
         return Settings(**{name: value for name, value in flags.items() if value is not None and value != []})
     except ValidationError as error:
-        raise UserError(f"bad setting: {describe(error)}") from error
+        raise UserError(f"bad setting: {describe(error, _variable)}") from error
+
+
+def misspelt_variables() -> dict[str, str]:
+    """Those in the environment that nothing reads, with the one that each resembles."""
+    known = [_variable(name) for name in (*Settings.model_fields, *_READ_ELSEWHERE)]
+    unknown = [name for name in os.environ if name.startswith("DENOISED_") and name.upper() not in known]
+    return {name: alike[0] for name in unknown if (alike := difflib.get_close_matches(name, known, 1, cutoff=0.9))}
+
+
+def _variable(field: str) -> str:
+    return f"DENOISED_{field.upper()}"
 
 
 class ModelSpec(NamedTuple):

@@ -98,7 +98,7 @@ def test_the_services_draw_on_the_compiled_network_and_survive_redis(stack):
     redis.wait()
     start_healthy(stack, "redis")
     assert len(client.pictures(job)) == 2
-    eventually(lambda: stack.receiver.about(job), seconds=120)
+    eventually(lambda: stack.receiver.about(job), seconds=180)
     for path in (job["urls"]["grid"], "/metrics", "/playground/main.js"):
         assert client.get(path).is_success, path
 

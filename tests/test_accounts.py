@@ -2,7 +2,7 @@
 
 import pytest
 
-from denoised.app.accounts import accounts_of_keys, parse_accounts
+from denoised.app.accounts import accounts_of_keys, owner_of_key, parse_accounts
 from denoised.errors import UserError
 from tests.deployment import Client, eventually, pause, run
 
@@ -40,9 +40,10 @@ def test_a_file_as_people_save_it():
         (b'[shop]\nkeys = ["secret"]', r"\[accounts.shop\]"),
         (b"[accounts.shop]\nkeys = [secret]", "not TOML.*line 2"),
         (TWO.encode("utf-16"), "not UTF-8"),
-        (b'[accounts.shop]\nkey = "secret"', "an account has keys, max_queued"),
-        (b'[accounts.shop]\nkeys = ["a secret"]', "keys.0"),
-        (b'[accounts.shop]\nkeys = [""]', "keys.0"),
+        (b'[accounts.shop]\nkey = "secret"', "needs keys to be a list.*'key', which is not one of"),
+        (b'[accounts.shop]\nkeys = ["a secret"]', "no spaces"),
+        (b'[accounts.shop]\nkeys = [""]', "needs keys"),
+        (b'[accounts.shop.com]\nkeys = ["secret"]', "a dot needs quotes"),
         (b'[accounts]\nshop = "secret"', "account shop"),
         (b'[accounts."a/b"]\nkeys = []', "needs a name"),
         (b"[accounts.local]\nkeys = []", "another name"),
@@ -89,7 +90,7 @@ def test_limits_and_usage_belong_to_the_account(deployment, file, tiny):
     shop.draw(n=2, steps=5), spare.draw(steps=5), own.draw()
     assert [shop.metric(f"account_{name}_total", account="shop") for name in ("images", "evaluations")] == [3, 15]
     assert lab.metric("account_jobs_total", account="shop", status="succeeded") == 2
-    assert own.metric("account_images_total", account="key-1") == 1
+    assert own.metric("account_images_total", account=f"key-{owner_of_key('own')[:4]}") == 1
     assert 'account="lab"' not in shop.get("/metrics").text
 
     pause(worker)

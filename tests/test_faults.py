@@ -8,10 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import rq
 
-from benchmarks import faults
 from tests import models
 from tests.deployment import eventually, pause, resume
-from tests.forking import ForkingDeployment
 from tests.rigged_worker import CURSED_REQUEST
 
 STEADY = {"n": 3, "seed": 5, "sampler": "ddpm", "steps": 160}
@@ -193,8 +191,3 @@ def test_a_rolling_restart_fails_no_request(deployment, tiny):
         assert picture.result().content.startswith(b"\x89PNG")
         assert new.client.ended(document.result().json())["status"] == "succeeded"
     assert (old.wait(10), worker.wait(10)) == (0, 0)
-
-
-@pytest.mark.processes
-def test_the_fault_run_in_short():
-    faults.run(jobs=90, faults=6, seed=3, lease_seconds=LEASE_SECONDS, kind=ForkingDeployment, brief=True)

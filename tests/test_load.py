@@ -54,6 +54,7 @@ def test_nothing_of_a_job_is_left_after_expiry(deployment, tiny):
         readers = {b"hash": redis.hgetall, b"set": redis.smembers, b"string": redis.get, b"none": str}
         readers |= {
             b"zset": lambda key: redis.zrange(key, 0, -1),
+            b"stream": redis.xrange,
             b"list": lambda key: redis.lrange(key, 0, -1),
         }
         return repr({key: readers[redis.type(key)](key) for key in redis.keys()})  # noqa: SIM118

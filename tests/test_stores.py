@@ -193,17 +193,29 @@ def test_a_folder_that_is_away_delays_jobs(deployment, tiny, undisturbed):
     assert worker.log.read_text().count("waiting for the result store") == 1
 
 
-def test_s3_that_is_away_or_refuses_our_key_delays_jobs(deployment, s3, tiny, undisturbed, monkeypatch):
+@pytest.mark.processes
+@pytest.mark.parametrize(
+    ("bucket", "variables", "words"),
+    [
+        (BUCKET, {"AWS_SECRET_ACCESS_KEY": "hunter2"}, "answers SignatureDoesNotMatch; check"),
+        ("absent", {}, "answers NoSuchBucket; check"),
+        (BUCKET, {"AWS_ENDPOINT_URL": "127.0.0.1:1"}, "AWS_ENDPOINT_URL must be a whole URL"),
+        (BUCKET, {"AWS_ACCESS_KEY_ID": "tester\r"}, "AWS_ACCESS_KEY_ID has a space"),
+    ],
+)
+def test_s3_that_cannot_work_is_refused_at_the_start(s3, monkeypatch, bucket, variables, words):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(UserError, match=words):
+        Storage(Connection(Settings(results_url=f"s3://{bucket}")))
+
+
+def test_s3_that_hangs_delays_jobs(deployment, s3, tiny, undisturbed):
     deployment.settings["results_url"] = f"s3://{BUCKET}/outage"
     client = deployment.start_api().client
-    with monkeypatch.context() as patch:
-        patch.setenv("AWS_SECRET_ACCESS_KEY", "hunter2")
-        refused = deployment.start_worker(tiny)
-    job = client.when(client.submit(**STEADY), lambda job: job["waiting_for"])
-    assert "403" in refused.log.read_text() and "hunter2" not in deployment.logs()
-    refused.terminate()
-    pause(s3.process)
     deployment.start_worker(tiny, watchdog_seconds=1)
+    pause(s3.process)
+    job = client.submit(**STEADY)
     time.sleep(2.5)
     assert client.job(job)["status"] == "running"
     resume(s3.process)

@@ -16,6 +16,7 @@ from denoised.errors import UserError
 from denoised.jobs.options import GenerateSubmission
 from denoised.jobs.validation import validate
 from denoised.jobs.webhook_target import check_url
+from denoised.launch.supervisor import STOP_SECONDS
 from denoised.pictures import png
 from denoised.queue import layout
 from denoised.webhooks.signing import key_of, signed_headers
@@ -40,7 +41,7 @@ def service(tmp_path_factory, tiny, receiver):
     settings = {"webhook_hosts": receiver.host, "webhook_secret": WEBHOOK_SECRET, "webhook_workers": 2}
     with ForkingDeployment(tmp_path_factory.mktemp("webhooks"), **settings) as deployment:
         deployment.start_redis()
-        deployment.start_webhooks()
+        deployment.webhooks = deployment.start_webhooks()
         deployment.start_worker(tiny, rig=["--fault", "nan"])
         deployment.client = deployment.start_api().client
         yield deployment
@@ -111,6 +112,9 @@ def test_metadata_comes_back_and_is_no_part_of_the_picture(client):
     job = client.ended(client.submit(metadata=METADATA))
     edit = client.post("/v1/edit", files={"image": file_of(quarters())}, data={"metadata": json.dumps(METADATA)}).json()
     assert job["metadata"] == edit["metadata"] == METADATA and job["webhook"] is None
+    both_orders = [{"metadata": dict(items)} for items in (METADATA.items(), reversed(METADATA.items()))]
+    repeats = [client.post("/v1/generate", json=fields, headers={"Idempotency-Key": "order"}) for fields in both_orders]
+    assert repeats[0].json()["id"] == repeats[1].json()["id"]
     assert "metadata" not in job["request"] | png.provenance(client.pictures(job)[0])["request"]
 
 
@@ -181,3 +185,7 @@ class TestDelivery:
         job = queue.enqueue("os.mkdir", str(tmp_path / "ran"), on_failure=rq.Callback("os._exit"))
         eventually(lambda: job.get_status() == "failed")
         assert not (tmp_path / "ran").exists() and "_exit" not in job.latest_result().exc_string
+
+    def test_it_stops_without_being_killed(self, service):
+        service.webhooks.terminate()
+        assert service.webhooks.wait(STOP_SECONDS - 5) == 0

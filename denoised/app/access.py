@@ -20,21 +20,21 @@ class Access:
     def __init__(self, settings: Settings) -> None:
         self._is_open, self._file = not settings.needs_keys, settings.accounts_file
         self._of_settings = accounts_of_keys(settings.api_keys)
-        self._contents: bytes | None = None
-        self._fault: str | None = None
         self._use(self._of_settings)
-        self._read_file()
+        self._last_seen = self._read_file()
+        self._load(self._last_seen)
 
     def reload(self) -> None:
         """A broken edit changes nothing, and is logged once."""
+        seen = self._read_file()
+        if seen == self._last_seen:
+            return
+        self._last_seen = seen
         try:
-            if self._read_file():
-                log.info("read %s: there are %d accounts with keys", self._file, len(self.accounts))
-            self._fault = None
+            self._load(seen)
+            log.info("read %s: there are %d accounts with keys", self._file, len(self.accounts))
         except UserError as error:
-            if str(error) != self._fault:
-                log.error("%s; the accounts stay as they were", error)
-            self._fault = str(error)
+            log.error("%s; the accounts stay as they were", error)
 
     def account(self, request: Request) -> Account:
         if self._is_open:
@@ -55,20 +55,21 @@ class Access:
             return Caller(token=token)
         return self.owner(request)
 
-    def _read_file(self) -> bool:
-        """Returns whether it has changed."""
-        if not self._file:
-            return False
+    def _read_file(self) -> bytes | str | None:
+        """Its contents, or why it cannot be read. None if there is no file."""
         try:
-            contents = self._file.expanduser().read_bytes()
-            if contents == self._contents:
-                return False
-            self._use(parse_accounts(contents, self._of_settings))
-        except (OSError, UserError) as error:
-            reason = error.strerror if isinstance(error, OSError) else error
-            raise UserError(f"cannot use the accounts file {self._file}: {reason}") from error
-        self._contents = contents
-        return True
+            return self._file.expanduser().read_bytes() if self._file else None
+        except OSError as error:
+            return str(error.strerror)
+
+    def _load(self, seen: bytes | str | None) -> None:
+        try:
+            if isinstance(seen, str):
+                raise UserError(seen)
+            if seen is not None:
+                self._use(parse_accounts(seen, self._of_settings))
+        except UserError as error:
+            raise UserError(f"cannot use the accounts file {self._file}: {error}") from error
 
     def _use(self, by_key: dict[str, Account]) -> None:
         self._by_digest = {_digest(key.encode()): account for key, account in by_key.items()}

@@ -3,6 +3,7 @@
 import hashlib
 import re
 import tomllib
+from collections.abc import Mapping
 from functools import cache
 from typing import Annotated, Any, NamedTuple
 
@@ -32,10 +33,10 @@ class Account(NamedTuple):
 class _Entry(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    keys: Annotated[list[Key], BeforeValidator(_listed)] = Field(repr=False)
-    max_queued: PositiveInt | None = None
-    max_stored_bytes: Bytes | None = None
-    sees_all_usage: bool = False
+    keys: Annotated[list[Key], BeforeValidator(_listed)] = Field(description="a list of quoted keys with no spaces")
+    max_queued: PositiveInt | None = Field(None, description="a number of evaluations")
+    max_stored_bytes: Bytes | None = Field(None, description='a size, such as "200GB"')
+    sees_all_usage: bool = Field(False, description="true or false")
 
 
 @cache
@@ -45,7 +46,10 @@ def owner_of_key(key: str) -> str:
 
 
 def accounts_of_keys(keys: list[str]) -> dict[str, Account]:
-    return {key: Account(owner_of_key(key), f"key-{number}") for number, key in enumerate(keys, 1)}
+    """Other callers may see a label, so it has only as much of the hash as tells the keys apart."""
+    owners = {key: owner_of_key(key) for key in keys}
+    length = next(n for n in range(4, 17) if len({owner[:n] for owner in owners.values()}) == len(owners))
+    return {key: Account(owner, f"key-{owner[:length]}") for key, owner in owners.items()}
 
 
 def parse_accounts(contents: bytes, others: dict[str, Account]) -> dict[str, Account]:
@@ -55,7 +59,7 @@ def parse_accounts(contents: bytes, others: dict[str, Account]) -> dict[str, Acc
     except UnicodeDecodeError as error:
         raise UserError("it is not UTF-8 text") from error
     except tomllib.TOMLDecodeError as error:
-        raise UserError(f"it is not TOML: {error}") from error
+        raise UserError(f'it is not TOML: {error}; keys and sizes need quotes, as in "200GB"') from error
     tables = document.get("accounts")
     if document.keys() != {"accounts"} or not tables or not isinstance(tables, dict):
         raise UserError('it must hold only tables such as [accounts.shop] with keys = ["…"], and at least one')
@@ -73,11 +77,19 @@ def parse_accounts(contents: bytes, others: dict[str, Account]) -> dict[str, Acc
 def _entry(name: str, table: Any) -> _Entry:
     if not re.fullmatch(r"[\w.@-]{1,64}", name):
         raise UserError(f"account {name!r:.80} needs a name of up to 64 letters, digits and . _ - @")
-    if re.fullmatch(rf"{OPEN_OWNER}|key-\d+|[0-9a-f]{{16}}", name):
+    if re.fullmatch(rf"{OPEN_OWNER}|key-[0-9a-f]{{4,}}|[0-9a-f]{{16}}", name):
         raise UserError(f"account {name} needs another name: that kind is kept for callers who have no account")
     try:
         return _Entry.model_validate(table)
     except ValidationError as error:
-        faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
-        fields = ", ".join(_Entry.model_fields)
-        raise UserError(f"account {name}: {'; '.join(faults)} (an account has {fields})") from None
+        faults = dict.fromkeys(_explain(fault) for fault in error.errors())
+        raise UserError(f"account {name} {'; it '.join(faults)}") from None
+
+
+def _explain(fault: Mapping[str, Any]) -> str:
+    field = str(fault["loc"][0]) if fault["loc"] else "keys"
+    if field in _Entry.model_fields:
+        return f"needs {field} to be {_Entry.model_fields[field].description}"
+    if isinstance(fault["input"], dict):
+        return 'has a table inside it; a name with a dot needs quotes, as in [accounts."shop.com"]'
+    return f"has {field!r:.40}, which is not one of {', '.join(_Entry.model_fields)}"

@@ -29,13 +29,13 @@ LARGE_GRID_PIXELS, LARGE_GRID_KEEP_SECONDS = 2**20, 600  # It may have to wait f
 _DELETE = "delete some jobs, or wait until they expire"
 _REFUSALS = {
     "mismatch": (422, "this Idempotency-Key was used before with a different request"),
-    "too_long": (422, "n × steps is more work than may ever be queued; ask for less at a time"),
-    "too_large": (422, "n images may take more than the whole storage budget; ask for fewer at a time"),
+    "too_long": (422, "n × steps is more than the {limit:,} evaluations that this account may queue; ask for less"),
+    "too_large": (422, "this job may take {reserved}, and this account can store at most {limit_bytes}"),
     "retired": (503, "the model has just been replaced; try again"),
-    "own_queue_full": (429, "this account has as much work queued as it may; wait for some to finish"),
+    "own_queue_full": (429, "this account may queue {limit:,} evaluations; wait for some of its jobs to finish"),
     "queue_full": (503, "the queue is full; try again later"),
-    "own_storage_full": (429, "this account has its share of storage: {use}"),
-    "storage_full": (503, "the storage budget is used up: {use}"),
+    "own_storage_full": (429, "this account has used its share of storage, {limit_bytes}: {use}"),
+    "storage_full": (503, "the storage budget of {limit_bytes} is used up: {use}"),
     "disk_full": (503, "the result store's disk is too full for this job; delete some jobs, or free space on it"),
     "own_records_full": (429, f"this account has its share of the jobs that can be kept; {_DELETE}"),
     "records_full": (503, f"Redis holds as many jobs as DENOISED_MAX_REDIS_BYTES allows; {_DELETE}"),
@@ -129,9 +129,11 @@ def _limits(service: Service, account: Account) -> Limits:
 
 def _problem(refusal: Refused) -> Problem:
     status, detail = _REFUSALS[refusal.reason]
-    kept, reserved = (ByteSize(n).human_readable(True, " ") for n in (refusal.kept_bytes, refusal.reserved_bytes))
+    amounts = (refusal.limit, refusal.kept_bytes, refusal.reserved_bytes)
+    limit_bytes, kept, reserved = (ByteSize(amount).human_readable(True, " ") for amount in amounts)
     if refusal.reserved_bytes > refusal.kept_bytes:
         use = f"unfinished jobs reserve {reserved}, and ended ones hold {kept}; wait for some to finish, or cancel them"
     else:
         use = f"ended jobs hold {kept}, and unfinished ones reserve {reserved}; {_DELETE}"
-    return Problem(status, detail.format(use=use), retry_after=refusal.seconds and min(refusal.seconds, 60))
+    detail = detail.format(use=use, limit=refusal.limit, limit_bytes=limit_bytes, reserved=reserved)
+    return Problem(status, detail, retry_after=refusal.seconds and min(refusal.seconds, 60))

@@ -17,7 +17,7 @@ from denoised.jobs.resolving import VersionGone
 from denoised.jobs.validation import explain
 from denoised.queue.api import DamagedJob, NoSuchJob
 from denoised.queue.scripts import Unreachable
-from denoised.results.store import ObjectMissing, StoreUnavailable
+from denoised.results.store import ObjectMissing, OtherStore, StoreUnavailable
 
 log = logging.getLogger(__name__)
 
@@ -72,6 +72,8 @@ async def _handle(request: Request, error: Exception) -> Response:
         case ObjectMissing():
             log.error("the result store has lost %r", str(error))
             return respond(410, "the picture is missing from the result store; post the job's request to draw it again")
+        case OtherStore():
+            return respond(410, error.public_cause)
         case Unreachable() | StoreUnavailable():
             return respond(503, f"{error.public_cause}; try again", {"Retry-After": "1"})
         case ClientDisconnect():

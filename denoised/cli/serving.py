@@ -1,11 +1,18 @@
 """`denoised serve`, `api`, `worker`, `webhooks` and `health`."""
 
+import logging
+import os
 import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+if TYPE_CHECKING:
+    from denoised.settings import Settings
+
+log = logging.getLogger(__name__)
 
 Models = Annotated[
     list[str] | None,
@@ -16,18 +23,28 @@ Models = Annotated[
         show_default="google/ddpm-cifar10-32",
     ),
 ]
-Host = Annotated[str | None, typer.Option(help="Any but loopback needs DENOISED_API_KEYS.", show_default="127.0.0.1")]
+Host = Annotated[str | None, typer.Option(help="Any but loopback needs keys or accounts.", show_default="127.0.0.1")]
 Port = Annotated[int | None, typer.Option(show_default="8000")]
-DataDir = Annotated[Path | None, typer.Option(help="Where jobs are kept.", show_default="~/.local/share/denoised")]
+DataDir = Annotated[
+    Path | None, typer.Option(help="Where jobs and results are kept.", show_default="~/.local/share/denoised")
+]
+
+
+def _settings(**flags: Any) -> "Settings":
+    from denoised.settings import misspelt_variables, read_settings
+
+    for name, meant in misspelt_variables().items():
+        log.warning("%s is not a setting, and is ignored; did you mean %s?", name, meant)
+        del os.environ[name]  # Or each child would say so again.
+    return read_settings(**flags)
 
 
 def serve(model: Models = None, host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
     """Run the API, a worker for each device, webhook workers and, unless DENOISED_REDIS_URL is set, a private Redis."""
     from denoised.launch.stack import run_stack
-    from denoised.settings import read_settings
     from denoised.webhooks.signing import check_secret
 
-    settings = read_settings(models=model, host=host, port=port, data_dir=data_dir)
+    settings = _settings(models=model, host=host, port=port, data_dir=data_dir)
     check_secret(settings)
     raise typer.Exit(run_stack(settings))
 
@@ -44,12 +61,12 @@ def api(
     from denoised.app import server
     from denoised.app.main import create_app
     from denoised.launch.listener import listen, url_of
-    from denoised.settings import read_settings
 
-    settings = read_settings(host=host, port=port)
+    settings = _settings(host=host, port=port)
     listener = listen(settings) if fd is None else socket.socket(fileno=fd)
     app = create_app(settings, only or [])
     if fd is None:
+        log.info("results are kept in %s", settings.results_url or "redis")
         print(f"denoised is listening at {url_of(listener)}", flush=True)
     server.run(app, listener)
 
@@ -62,10 +79,10 @@ def worker(model: Models = None) -> None:
     from denoised.model.runtime.devices import visible
     from denoised.queue.connection import Connection
     from denoised.results.storage import Storage
-    from denoised.settings import parse_models, read_settings
+    from denoised.settings import parse_models
     from denoised.worker.main import Worker, load
 
-    settings = read_settings(models=model)
+    settings = _settings(models=model)
     specs, devices = parse_models(settings.models), visible(settings.device)
     if len(devices) > 1:
         raise typer.Exit(run_workers(settings, [str(device) for device in devices]))
@@ -80,11 +97,10 @@ def webhooks(queue: Annotated[str | None, typer.Option(hidden=True)] = None) -> 
     from denoised.launch.stack import run_webhooks
     from denoised.queue.connection import Connection
     from denoised.queue.webhook_workers import run_pool
-    from denoised.settings import read_settings
     from denoised.webhooks import delivery
     from denoised.webhooks.signing import check_secret
 
-    settings = read_settings()
+    settings = _settings()
     check_secret(settings)
     if queue:
         connection = Connection(settings)
@@ -101,10 +117,9 @@ def health() -> None:
     from denoised.queue.connection import Connection
     from denoised.queue.scripts import Unreachable
     from denoised.queue.worker import host_has_worker
-    from denoised.settings import read_settings
 
     try:
-        serving = host_has_worker(Connection(read_settings()))
+        serving = host_has_worker(Connection(_settings()))
     except Unreachable as error:
         sys.exit(f"denoised: cannot reach Redis: {error}")
     if not serving:

@@ -19,6 +19,8 @@ _ADVICE = {
     **dict.fromkeys(("class", "class_label", "class_labels"), "use label"),
     **dict.fromkeys(("width", "height", "size"), "a model draws at the one size in GET /v1/models"),
     **dict.fromkeys(("image", "mask", *EditRequest.model_fields.keys() - GenerateRequest.model_fields), "see /v1/edit"),
+    **dict.fromkeys(("meta", "tags", "user_data"), "use metadata"),
+    **dict.fromkeys(("callback", "callback_url"), "use webhook"),
     "scheduler": "use sampler",
     "generator": "use seed",
 }

@@ -1,6 +1,7 @@
 """The processes that make up a service on one machine."""
 
 import http.client
+import logging
 import time
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -14,6 +15,8 @@ from denoised.queue.layout import SLOW_WEBHOOK_QUEUE, WEBHOOK_QUEUE
 from denoised.queue.private_redis import PrivateRedis
 from denoised.queue.redis_files import RedisFiles
 from denoised.settings import Settings, parse_models
+
+log = logging.getLogger(__name__)
 
 
 def run_stack(settings: Settings) -> int:
@@ -40,6 +43,7 @@ def run_stack(settings: Settings) -> int:
         url = url_of(listener)
         if (status := supervisor.tend(until=lambda: _is_ready(url))) is not None:
             return status
+        log.info("results are kept in %s", environment.get("DENOISED_RESULTS_URL", settings.results_url or "redis"))
         print(f"denoised is ready at {url}", flush=True)
         return supervisor.tend() or 0
 

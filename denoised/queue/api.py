@@ -7,6 +7,7 @@ import secrets
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -74,11 +75,13 @@ class Preview(NamedTuple):
     estimates: dict[int, bytes]
 
 
+@dataclass
 class Refused(Exception):
-    """`reason` is one of submit.lua's; `seconds` is how long to wait, if waiting can help."""
-
-    def __init__(self, reason: str, seconds: int | None = None, kept_bytes: int = 0, reserved_bytes: int = 0) -> None:
-        self.reason, self.seconds, self.kept_bytes, self.reserved_bytes = reason, seconds, kept_bytes, reserved_bytes
+    reason: str  # One of submit.lua's.
+    seconds: int | None = None  # How long to wait, if waiting can help.
+    limit: int = 0
+    kept_bytes: int = 0
+    reserved_bytes: int = 0
 
 
 class NoSuchJob(Exception):

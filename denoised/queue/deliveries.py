@@ -44,8 +44,10 @@ class Attempt:
         )
         return True
 
-    def record(self, error: str | None, seconds: float, *, is_final: bool) -> None:
+    def record(self, error: str | None, seconds: float, *, is_final: bool) -> str:
+        """Returns the delivery's status."""
         if is_final:
             self._rq_job.retries_left = 0
         status = "delivered" if not error else "pending" if self._rq_job.retries_left else "failed"
         self._connection.run("attempted", **self._ids, **self._route, status=status, error=error, seconds=seconds)
+        return status

@@ -1,5 +1,6 @@
 """RQ's own workers, as a pool for one webhook queue."""
 
+import logging
 import signal
 import time
 from collections.abc import Callable
@@ -25,6 +26,7 @@ def run_pool(connection: Connection, queue: str) -> None:
     pool = WorkerPool(
         [queue], connection.redis, connection.settings.webhook_workers, _Worker, JSONSerializer, _Delivery
     )
+    logging.getLogger("rq.worker").setLevel(logging.WARNING)
     pool.start(logging_level="WARNING")
 
 
@@ -44,6 +46,9 @@ class _Worker(SimpleWorker):
         _wait_until_writable(connection)
         # By default, it would look for a dead worker's deliveries only every ten minutes.
         super().__init__(queues, connection=connection, **options, maintenance_interval=5, worker_ttl=20)
+
+    def unsubscribe(self) -> None:
+        """RQ 3.1's can wait a minute for its listening thread, which ends with the process anyway."""
 
     def handle_exception(self, job: Job, *exc_info: Any) -> None:
         if exc_info[0] is not AttemptFailed:  # That has been logged, and needs no traceback.

@@ -22,6 +22,8 @@ class FolderStore:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        if folder.is_file():
+            raise UserError(f"cannot keep results in {folder}: it is a file; change DENOISED_RESULTS_URL")
         try:
             self.id = _identify(folder)
         except OSError as error:
@@ -69,10 +71,10 @@ class FolderStore:
 
     def _check_mounted(self) -> None:
         """A volume that has come off leaves an empty folder, in which nothing must be written or missed."""
-        with self._reaching():
-            found = (self._folder / ID_FILE).read_bytes().strip()
-        if found != self.id.encode():
-            raise StoreUnavailable(f"{self._folder} is no longer the folder that this process started with")
+        with self._reaching(), suppress(FileNotFoundError):
+            if (self._folder / ID_FILE).read_bytes().strip() == self.id.encode():
+                return
+        raise StoreUnavailable(f"{self._folder} has been unmounted, removed or replaced; put it back, or restart")
 
     @contextmanager
     def _reaching(self) -> Iterator[None]:

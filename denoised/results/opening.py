@@ -26,8 +26,10 @@ def open_store(connection: Connection) -> Store | None:
     if isinstance(location, Bucket):
         from denoised.results.s3_store import S3Store  # obstore starts threads, and takes memory.
 
-        return S3Store(*location)
-    return location and _open_folder(location, connection)
+        store = S3Store(*location)
+        store.check()
+        return store
+    return _open_folder(location, connection) if location else None
 
 
 def parse_url(url: str | None) -> Path | Bucket | None:

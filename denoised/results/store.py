@@ -14,8 +14,12 @@ class StoreFull(StoreUnavailable):
     public_cause = "the result store is full"
 
 
+class StoreRefuses(StoreUnavailable):
+    public_cause = "the result store refuses this service's key or bucket"
+
+
 class OtherStore(StoreUnavailable):
-    public_cause = "the job's files are in a result store that this process was not given as DENOISED_RESULTS_URL"
+    public_cause = "the job's files are in another result store than the one now in DENOISED_RESULTS_URL"
 
 
 class ObjectMissing(Exception):

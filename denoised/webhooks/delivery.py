@@ -20,6 +20,7 @@ from denoised.webhooks.signing import key_of, signed_headers
 log = logging.getLogger(__name__)
 
 ANSWER_SECONDS = 10
+_FATES = {"pending": "will be tried again", "failed": "has failed for good"}
 
 
 @cache
@@ -52,9 +53,9 @@ def deliver(delivery_id: str, target: str, job: str) -> None:
         error = "it did not answer in time"
     except httpx.HTTPError as failure:
         error = f"it could not be reached ({failure if isinstance(failure, httpx.ConnectError) else 'a bad answer'})"
-    attempt.record(error, time.monotonic() - began, is_final=status == HTTPStatus.GONE)
+    outcome = attempt.record(error, time.monotonic() - began, is_final=status == HTTPStatus.GONE)
     if error:
-        log.warning("the webhook of job %s to %r failed: %s", stored.id, receiver_of(url), error)
+        log.warning("the webhook of job %s to %r %s: %s", stored.id, receiver_of(url), _FATES[outcome], error)
         raise AttemptFailed(error)
 
 

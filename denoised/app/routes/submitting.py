@@ -129,11 +129,13 @@ async def _submit(
     return await admission.admit(service_of(request), account, resolved, card, inputs, asked, idempotency, briefly)
 
 
-async def _idempotency(request: Request, asked: GenerateRequest, files: Files | None) -> Idempotency | None:
+async def _idempotency(request: Request, asked: Submission, files: Files | None) -> Idempotency | None:
     key = request.headers.get("idempotency-key", "").strip(' "')
     if not key:
         return None
-    content = asked.model_dump_json(exclude_none=True) + (await asyncio.to_thread(files.digest) if files else "")
+    content = asked.model_dump_json(exclude_none=True, exclude={"metadata"})
+    content += "" if asked.metadata is None else json.dumps(asked.metadata, sort_keys=True)
+    content += await asyncio.to_thread(files.digest) if files else ""
     return Idempotency(hashlib.sha256(key.encode()).hexdigest(), hashlib.sha256(content.encode()).hexdigest())
 
 

@@ -1,4 +1,4 @@
--- Admit a job, or say why not: {'accepted', the job} or {reason, seconds to wait, numbers that explain it}.
+-- Admit a job, or say why not: {'accepted', the job} or {reason, seconds to wait, the limit, amounts}.
 
 local job, limits = args.job, args.limits
 local earlier = load_job(job.id) or load_replay(job.replay)
@@ -11,9 +11,10 @@ local function wait_for(work)
 end
 
 local function work_refusal()
-  if job.total > math.min(limits.own_work, limits.work) then return {'too_long'} end
+  local most = math.min(limits.own_work, limits.work)
+  if job.total > most then return {'too_long', false, most} end
   local own_excess = total('work:' .. job.owner) + job.total - limits.own_work
-  if own_excess > 0 then return {'own_queue_full', wait_for(own_excess)} end
+  if own_excess > 0 then return {'own_queue_full', wait_for(own_excess), limits.own_work} end
   local excess = total('work') + job.total - limits.work
   if excess > 0 then return {'queue_full', wait_for(excess)} end
 end
@@ -24,17 +25,18 @@ local function takes_too_much(name, free)
 end
 
 local function storage_refusal()
-  if job.reserved > math.min(limits.own_bytes or math.huge, limits.bytes or math.huge) then return {'too_large'} end
+  local most = math.min(limits.own_bytes or math.huge, limits.bytes or math.huge)
+  if job.reserved > most then return {'too_large', false, most, 0, job.reserved} end
   local used, reserved = total('bytes'), total('reserved')
   local own_used, own_reserved = total('bytes:' .. job.owner), total('reserved:' .. job.owner)
   if limits.room and job.reserved > limits.room / 2 then return {'disk_full', 10} end
   -- By default, half of what would be free without us.
   local budget = limits.bytes or math.floor((limits.room + used - reserved) / 2)
   local free = budget - used - job.reserved
-  if free < 0 then return {'storage_full', 10, used - reserved, reserved} end
+  if free < 0 then return {'storage_full', 10, budget, used - reserved, reserved} end
   if limits.room and reserved + job.reserved > limits.room then return {'disk_full', 10} end
   if own_used + job.reserved > (limits.own_bytes or math.huge) or takes_too_much('bytes', free) then
-    return {'own_storage_full', 10, own_used - own_reserved, own_reserved}
+    return {'own_storage_full', 10, limits.own_bytes or free, own_used - own_reserved, own_reserved}
   end
   if job.memory == 0 and not job.webhook then return end
   local free_memory = limits.memory - total('memory') - job.memory
