@@ -33,7 +33,7 @@ def pictures(client):
     image, mask = file_of(quarters()), file_of(np.tile(np.arange(64) < 24, (64, 1)))
     drawn = {}
     for card in client.get("/v1/models").json()["models"]:
-        for sampler, allowed in (card["steps"] | card["unsafe_samplers"]).items():
+        for sampler, allowed in (card["steps"] | card.get("unsafe_samplers", {})).items():
             steps = allowed["default"] if sampler == "fitted" else max(allowed["min"], 10)
             fields = {"model": card["name"], "sampler": sampler, "steps": steps, "seed": 7}
             drawn[card["name"], sampler, "new"] = client.draw(n=2, **fields)
