@@ -159,7 +159,7 @@ class Model:
                 if not rows[0].done:
                     estimates = pipeline.codec.preview(torch.stack([row.estimate for row in rows]))
                     yield [png.image_of(pixels) for pixels in estimates]
-        yield self._images(work, pipeline.codec.decode(torch.stack([row.x for row in rows])))
+        yield self._images(work, pipeline.decode(torch.stack([row.x for row in rows]), [work.recipe] * len(rows)))
 
     def _images(self, work: _Work, decoded: Decoded) -> list[Image.Image]:
         """Each with the record that its PNG would have, unless the caller's noise means that none can be true."""

@@ -9,6 +9,7 @@ import torch
 
 from denoised.model import checkpoints
 from denoised.model.runtime import compiler
+from tests import models
 from tests.deployment import run
 from tests.test_compiler import MIB, add, held, use
 from tests.test_training import LABELS, SHADES, state_of
@@ -20,6 +21,16 @@ def stack_permissions(library):
     [start], (size, count) = struct.unpack_from("Q", elf, 32), struct.unpack_from("HH", elf, 54)
     flags = dict(struct.unpack_from("II", elf, start + i * size) for i in range(count))[gnu_stack]
     return "".join(letter for letter, bit in {"r": 4, "w": 2, "x": 1}.items() if flags & bit)
+
+
+@torch.no_grad()
+def test_ncsnpp_compiles(tmp_path, monkeypatch):
+    monkeypatch.setenv("DENOISED_CACHE_DIR", str(tmp_path / "cache"))
+    models.save_ncsnpp(tmp_path / "model")
+    model = checkpoints.load(str(tmp_path / "model"))
+    [library] = compiler.libraries(model, torch.float32, [2]).values()
+    x, condition = torch.randn(2, *model.shape), model.unet.condition(torch.tensor([10.0, 1900.0]), None)
+    torch.testing.assert_close(library(x, condition), model.unet(x, condition), atol=1e-3, rtol=1e-3)
 
 
 def test_a_library_is_compiled_once_and_needs_no_executable_stack(tiny, tmp_path, monkeypatch):

@@ -93,6 +93,15 @@ def pets(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def latent(tmp_path_factory):
+    from tests import models
+
+    folder = tmp_path_factory.mktemp("models") / "latent"
+    models.save_latent(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def large(tmp_path_factory):
     """512×512, for a worker with a trivial network."""
     from tests import models

@@ -6,10 +6,14 @@ import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import diffusers
+import huggingface_hub
 import pytest
 import safetensors.torch
 import torch
-from diffusers import DPMSolverMultistepScheduler, UniPCMultistepScheduler
+from diffusers import UNet2DModel
+from diffusers.training_utils import EMAModel
+from huggingface_hub import HfApi
 
 import denoised
 from denoised.errors import UserError
@@ -60,18 +64,58 @@ def test_half_precision_weights(folder, tiny):
     assert torch.equal(half, full.half().float())
 
 
-@pytest.mark.parametrize("solver", [DPMSolverMultistepScheduler, UniPCMultistepScheduler])
+SOLVERS = [
+    "DPMSolverMultistep",
+    "DPMSolverSinglestep",
+    "UniPCMultistep",
+    "DEISMultistep",
+    "SASolver",
+    "RePaint",
+    "PNDM",
+]
+SOLVERS += [f"{name}Discrete" for name in ("Euler", "EulerAncestral", "Heun", "KDPM2", "KDPM2Ancestral")]
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
 def test_a_pipeline_saved_with_another_solver_keeps_its_schedule(folder, solver):
-    solver(beta_schedule="scaled_linear").save_pretrained(folder / "scheduler")
-    assert checkpoints.load(str(folder)).schedule.beta_schedule == "scaled_linear"
+    scheduler = getattr(diffusers, f"{solver}Scheduler")(beta_schedule="scaled_linear")
+    for saved in (scheduler, diffusers.DDPMScheduler.from_config(scheduler.config)):
+        saved.save_pretrained(folder / "scheduler")
+        assert checkpoints.load(str(folder)).schedule.betas == pytest.approx(saved.betas.numpy(), rel=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"variant": "fp16"}, {"safe_serialization": False}])
+def test_sharded_weights(folder, tiny, options):
+    unet = UNet2DModel.from_pretrained(folder / "unet")
+    shutil.rmtree(folder / "unet")
+    unet.save_pretrained(folder / "unet", max_shard_size="50KB", **options)
+    assert fingerprint(folder) == fingerprint(tiny)
+    next((folder / "unet").glob("*00002-of-*")).unlink()
+    with pytest.raises(UserError, match=r"00002-of-.* lists, is missing"):
+        fingerprint(folder)
+
+
+def test_a_pixel_space_audio_pipeline_draws_its_spectrograms(folder, tiny):
+    edit(folder / "model_index.json", mel=["audio_diffusion", "Mel"], vqvae=[None, None])
+    assert fingerprint(folder) == fingerprint(tiny)
+
+
+def test_ncsnpp_with_its_frequencies_under_both_names(tmp_path):
+    models.save_ncsnpp(tmp_path / "published")
+    before = fingerprint(tmp_path / "published")
+    rewrite(tmp_path / "published", lambda tensors: tensors | {"time_proj.W": tensors["time_proj.weight"].clone()})
+    checkpoints.save(checkpoints.load(str(tmp_path / "published")), tmp_path / "saved")  # As the compiler does.
+    assert fingerprint(tmp_path / "saved") == before
 
 
 def test_a_training_checkpoint_gives_its_average_and_the_parents_schedule(folder, tmp_path, caplog):
     averaged = tmp_path / "averaged"
     models.save(averaged, seed=1)
     shutil.copytree(folder / "unet", folder / "checkpoint-500/unet")
-    shutil.copytree(averaged / "unet", folder / "checkpoint-500/unet_ema")
-    edit(folder / "checkpoint-500/unet_ema/config.json", decay=0.9999, optimization_step=500, power=0.75)
+    unet = UNet2DModel.from_pretrained(averaged / "unet")
+    average = EMAModel(unet.parameters(), model_cls=UNet2DModel, model_config=unet.config)
+    average.save_pretrained(folder / "checkpoint-500/unet_ema")
+    assert fingerprint(folder / "checkpoint-500/unet_ema") == fingerprint(averaged)
     with caplog.at_level("INFO"):
         assert fingerprint(folder / "checkpoint-500") == fingerprint(averaged)
     assert "unet_ema" in caplog.text
@@ -83,18 +127,15 @@ def test_a_training_checkpoint_gives_its_average_and_the_parents_schedule(folder
 @pytest.mark.parametrize(
     ("file", "changes", "words"),
     [
-        ("unet/config.json", {"down_block_types": ["SkipDownBlock2D", "DownBlock2D"]}, "SkipDownBlock2D"),
+        ("unet/config.json", {"down_block_types": ["SkipDownBlock2D", "DownBlock2D"]}, "only all together"),
         ("unet/config.json", {"act_fn": "gelu"}, "act_fn='gelu'"),
         ("unet/config.json", {"novelty": 1}, "novelty=1: not implemented"),
         ("unet/config.json", {"_class_name": "UNet2DConditionModel"}, "UNet2DConditionModel"),
         ("unet/config.json", {"layers_per_block": 2}, "lacks down_blocks.0.resnets.1"),
         ("unet/config.json", {"add_attention": False}, "has extra mid_block.attentions"),
         ("unet/config.json", {"time_embedding_dim": 8}, "wrongly shaped"),
-        ("model_index.json", {"vqvae": ["diffusers", "VQModel"]}, "latent"),
-        (SCHEDULE, {"thresholding": True}, "thresholding"),
-        (SCHEDULE, {"beta_schedule": "sigmoid"}, "sigmoid"),
+        (SCHEDULE, {"beta_schedule": "laplace"}, "laplace"),
         (SCHEDULE, {"variance_type": "learned_range"}, "out_channels=3"),
-        (SCHEDULE, {"_class_name": "ScoreSdeVeScheduler"}, "ScoreSdeVeScheduler"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(folder, file, changes, words):
@@ -103,23 +144,9 @@ def test_what_is_not_implemented_is_refused_by_name(folder, file, changes, words
         fingerprint(folder)
 
 
-@pytest.mark.parametrize("part", ["unet", "checkpoint-5", "checkpoint-5/unet"])
-@pytest.mark.parametrize("sign", ["index", "folder"])
-def test_the_unet_of_a_latent_pipeline_is_not_served_as_pixels(folder, tiny, part, sign):
-    shutil.copytree(folder / "unet", folder / "checkpoint-5/unet")
-    assert fingerprint(folder / part) == fingerprint(tiny)
-    if sign == "index":
-        edit(folder / "model_index.json", vqvae=["diffusers", "VQModel"])
-    else:
-        (folder / "model_index.json").unlink()
-        shutil.copytree(folder / "unet", folder / "vqvae")
-    with pytest.raises(UserError, match=r"latent .* \(it has vqvae\)"):
-        fingerprint(folder / part)
-
-
 def test_a_default_sampler_that_does_not_exist_is_refused(folder):
-    (folder / "denoised.json").write_text('{"sampler": "euler"}')
-    with pytest.raises(UserError, match="sampler='euler' must be one of ddpm"):
+    (folder / "denoised.json").write_text('{"sampler": "heun"}')
+    with pytest.raises(UserError, match="sampler='heun' must be one of ddpm"):
         denoised.load(folder)
 
 
@@ -197,3 +224,59 @@ def test_a_private_repository_is_fetched_sparingly_and_once(tiny, tmp_path, monk
     assert set(filter(None, fetched)) == {"model_index.json", SCHEDULE, "unet/config.json", WEIGHTS}
     assert calibrate().returncode == 0
     assert len(list((tmp_path / "cache/calibrations").iterdir())) == 1
+
+
+@pytest.fixture
+def from_hub(folder, tmp_path, monkeypatch):
+    """Loads the folder as it then stands from a stand-in Hub, and notes the files that were fetched."""
+
+    def load():
+        with private_hub(folder, load.fetched) as hub:
+            threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+            api = HfApi(endpoint=f"http://127.0.0.1:{hub.server_port}", token="secret")
+            for name in ("list_repo_files", "snapshot_download"):
+                monkeypatch.setattr(huggingface_hub, name, getattr(api, name))
+            try:
+                return checkpoints.load("me/private")
+            finally:
+                hub.shutdown()
+
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setenv("DENOISED_CACHE_DIR", str(tmp_path / "cache"))
+    load.fetched = []
+    return load
+
+
+def scheduler_config(name, **settings):
+    return json.loads(getattr(diffusers, f"{name}Scheduler")(**settings).to_json_string())
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "words"),
+    [
+        (SCHEDULE, scheduler_config("CMStochasticIterative"), "it is a consistency model"),
+        (SCHEDULE, scheduler_config("LCM"), "it is a consistency model"),
+        (SCHEDULE, scheduler_config("EDMEuler"), "it is an EDM model"),
+        (SCHEDULE, scheduler_config("FlowMatchEulerDiscrete"), "it is a flow-matching model"),
+        (SCHEDULE, scheduler_config("UniPCMultistep", use_flow_sigmas=True), "it is a flow-matching model"),
+        (SCHEDULE, {"thresholding": True}, "asks for dynamic thresholding"),
+        ("unet/config.json", {"sample_size": None}, "does not say what size it draws"),
+        ("model_index.json", {"transformer": ["diffusers", "FluxTransformer2DModel"]}, "a transformer, Flux"),
+        ("model_index.json", {"tokenizer": ["transformers", "CLIPTokenizer"]}, "takes a text prompt"),
+    ],
+)
+def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(folder, from_hub, file, changes, words):
+    edit(folder / file, **changes)
+    with pytest.raises(UserError, match=f"cannot load me/private: .*{words}"):
+        from_hub()
+    assert file in from_hub.fetched and WEIGHTS not in from_hub.fetched
+
+
+def test_shards_and_an_autoencoder_are_fetched_and_no_other_variant(folder, from_hub):
+    shutil.rmtree(folder)
+    made = models.save_latent(folder)
+    made.save_pretrained(folder, variant="fp16")
+    (folder / WEIGHTS).unlink()
+    made.unet.save_pretrained(folder / "unet", max_shard_size="50KB")
+    assert from_hub().fingerprint == fingerprint(folder)
+    assert not [name for name in from_hub.fetched if "fp16" in name]

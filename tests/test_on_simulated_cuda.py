@@ -13,7 +13,7 @@ import denoised
 from denoised.jobs.request import FITTED
 from denoised.model.sampling.samplers import SAMPLERS
 from denoised.pictures import png
-from tests import simulated_cuda
+from tests import models, simulated_cuda
 from tests.forking import ForkingDeployment
 from tests.pictures import file_of, pixels
 from tests.simulated_cuda import BREACH, Machine
@@ -116,6 +116,26 @@ def test_a_job_shows_previews_and_resumes_after_sigterm_to_the_same_bytes(servic
     assert halted["status"] == "queued" and 0 < halted["progress"]["done"] < halted["progress"]["total"]
     assert client.pictures(job) == undisturbed
     assert service.evaluations() - before == halted["progress"]["total"]  # No step was taken twice.
+
+
+def test_a_latent_model_draws_previews_and_edits(latent):
+    picture, left = PICTURE.repeat(2, 0).repeat(2, 1), np.tile(np.arange(16) < 5, (16, 1))
+    with simulated_cuda.simulate():
+        model = denoised.load(latent)
+        assert "cuda:0" in repr(model)
+        [preview], *_, [alone] = model.trajectory(seed=2, steps=3)
+        together = model.generate(n=3, seed=0, steps=3)
+        [masked] = model.edit(file_of(picture), file_of(left), steps=2)
+    assert preview.size == (16, 16) and alone.tobytes() == together[2].tobytes()
+    assert (np.asarray(masked) == picture)[~left].all()
+
+
+def test_ncsnpp_runs_in_a_graph(tmp_path):
+    models.save_ncsnpp(tmp_path)
+    with simulated_cuda.simulate():
+        model = denoised.load(tmp_path)
+        assert model.generate(seed=1, steps=3)[0].tobytes() == model.generate(n=2, seed=0, steps=3)[1].tobytes()
+        assert "bf16 on cuda:0" in repr(model)
 
 
 def test_the_library_gives_the_workers_pixels(service, calibrated):

@@ -6,10 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from diffusers import DDIMPipeline, DDIMScheduler
+from diffusers import DDIMPipeline, DDIMScheduler, DDPMPipeline, EulerAncestralDiscreteScheduler, EulerDiscreteScheduler
 
 import denoised
 from denoised.model import checkpoints
+from denoised.model.diffusion.forward import diffuse
 from denoised.model.networks.fusion import Tuned
 from denoised.model.pipeline import Pipeline
 from denoised.model.runtime.runner import ModelRunner
@@ -62,6 +63,24 @@ def test_every_form_of_the_unet_is_diffusers(tmp_path, settings):
         assert distance(form(x, condition), expected) < 1e-5
 
 
+@pytest.mark.parametrize(
+    "settings", [{}, {"center_input_sample": False, "sample_size": (8, 12), "layers_per_block": 2}]
+)
+@torch.no_grad()
+def test_every_form_of_ncsnpp_is_diffusers(tmp_path, settings):
+    """Its pictures are from 0 to 1, and it gives the score. Ours is given the same picture and the same noise."""
+    oracle, model = models.save_ncsnpp(tmp_path, **settings).unet, checkpoints.load(str(tmp_path))
+    picture, noise, timesteps = torch.rand(3, *model.shape), torch.randn(3, *model.shape), np.array([0, 700.5, 1999])
+    sigmas = torch.tensor(0.01 * (380 / 0.01) ** (timesteps / 1999), dtype=torch.float32)
+    spread = sigmas[:, None, None, None]
+    expected = -spread * oracle(picture + spread * noise, sigmas).sample
+    x = diffuse(model.schedule.level(timesteps), 2 * picture - 1, noise)
+    condition = model.unet.condition(x.new_tensor(timesteps), None)
+    for form in (model.unet, Tuned(model.unet, torch.float32), Tuned(model.unet, torch.float32, for_compiler=True)):
+        assert distance(form(x, condition), expected) < 1e-3
+    assert general_table(model.schedule, "dpmpp-sde", 25).timesteps[0] == 1999
+
+
 def assert_same_picture(folder, theirs, sampler, steps, eta=0.0):
     model = checkpoints.load(str(folder))
     network = ModelRunner(model, CPU, "fp32", compiled=False)
@@ -84,10 +103,15 @@ SCHEDULES = {
     "unclipped": {"clip_sample": False, "prediction_type": "v_prediction"},
     "trailing": {"timestep_spacing": "trailing", "clip_sample_range": 1.5},
     "linspace": {"timestep_spacing": "linspace"},
+    "zero terminal SNR": {
+        "rescale_betas_zero_snr": True,
+        "prediction_type": "v_prediction",
+        "timestep_spacing": "trailing",
+    },
 }
 
 
-@pytest.mark.parametrize("schedule", SCHEDULES.values(), ids=SCHEDULES)
+@pytest.mark.parametrize("schedule", [*SCHEDULES.values(), {"beta_schedule": "sigmoid"}], ids=[*SCHEDULES, "sigmoid"])
 def test_ddpm_over_its_whole_chain(tmp_path, schedule):
     oracle = models.save(tmp_path, scheduler=SHORT_CHAIN | schedule)
     assert_same_picture(tmp_path, oracle(num_inference_steps=60, **seeded()).images, "ddpm", 60)
@@ -109,6 +133,37 @@ def test_ddim_at_counts_that_divide_the_chain(tmp_path, schedule, steps, eta):
     saved = models.save(tmp_path, scheduler=SHORT_CHAIN | schedule)
     oracle = DDIMPipeline(saved.unet, saved.scheduler)
     assert_same_picture(tmp_path, oracle(num_inference_steps=steps, eta=eta, **seeded()).images, "ddim", steps, eta)
+
+
+def test_a_ddpm_pipeline_saved_with_a_ddim_scheduler_is_matched_by_ddim(tmp_path):
+    oracle = DDPMPipeline(models.pipeline().unet, DDIMScheduler(**SHORT_CHAIN))
+    oracle.save_pretrained(tmp_path)
+    assert_same_picture(tmp_path, oracle(num_inference_steps=60, **seeded()).images, "ddim", 60)
+
+
+EULER_CASES = {
+    "linspace": ({}, 7),
+    "leading": ({"timestep_spacing": "leading", "steps_offset": 1, "beta_schedule": "scaled_linear"}, 7),
+    "trailing, one step": ({"timestep_spacing": "trailing"}, 1),
+    "zero terminal SNR": (SCHEDULES["zero terminal SNR"], 6),
+}
+
+
+@pytest.mark.parametrize(("schedule", "steps"), EULER_CASES.values(), ids=EULER_CASES)
+@pytest.mark.parametrize(
+    ("sampler", "kind"), [("euler", EulerDiscreteScheduler), ("euler-a", EulerAncestralDiscreteScheduler)]
+)
+@torch.no_grad()
+def test_euler_under_the_checkpoints_own_spacing(tmp_path, sampler, kind, schedule, steps):
+    unet, scheduler = models.pipeline().unet, kind(beta_end=0.003, **schedule)
+    DDPMPipeline(unet, scheduler).save_pretrained(tmp_path)
+    generator = torch.Generator().manual_seed(11)
+    scheduler.set_timesteps(steps)
+    x = torch.randn(1, 3, 8, 8, generator=generator) * scheduler.init_noise_sigma
+    for timestep in scheduler.timesteps:
+        output = unet(scheduler.scale_model_input(x, timestep), timestep[None]).sample
+        x = scheduler.step(output, timestep, x, generator=generator).prev_sample
+    assert_same_picture(tmp_path, (x / 2 + 0.5).clamp(0, 1).permute(0, 2, 3, 1).numpy(), sampler, steps)
 
 
 @torch.no_grad()

@@ -18,8 +18,9 @@ from denoised.model.sampling.table import Column, resampled
 from tests.exact import SCHEDULES, Mixture
 
 CPU = torch.device("cpu")
-SOLVERS = ["ddpm", "ddim", "dpmpp", "dpmpp-sde", "unipc"]
+SOLVERS = ["ddpm", "ddim", "dpmpp", "euler", "euler-a", "dpmpp-sde", "unipc"]
 CONVERGED = {"ddpm": 200, "ddim": 199, "dpmpp": 60, "dpmpp-sde": 60, "unipc": 40}
+CONVERGED |= {"euler": 199, "euler-a": 600}
 CONVERGED |= dict.fromkeys(["langevin", "sde", "pc"], 300)
 
 
@@ -76,7 +77,7 @@ def test_any_count_takes_that_many_steps_down_to_the_picture(process, sampler, s
 
 
 @pytest.mark.parametrize("steps", [7, 333, 501, 1000])
-@pytest.mark.parametrize("sampler", SOLVERS)
+@pytest.mark.parametrize("sampler", [name for name in SOLVERS if not name.startswith("euler")])
 def test_awkward_counts_start_from_the_top(sampler, steps):
     assert general_table(SCHEDULES["ddpm"], sampler, steps).timesteps[0] == 999
 
@@ -173,3 +174,8 @@ def test_a_state_that_is_damaged_or_from_other_arithmetic_starts_again(menu):
     [state] = save_states(step(network, [start]), "one")
     assert [restore(given, start, "one").step for given in (state, b"not a state")] == [1, 0]
     assert restore(state, start, "another") is start
+
+
+@pytest.mark.parametrize(("steps", "first"), [(1, 673), (7, 852), (333, 996), (501, 999)])
+def test_euler_leaves_the_checkpoints_spacing_only_where_that_skips_too_much(steps, first):
+    assert general_table(SCHEDULES["ddpm"], "euler", steps).timesteps[0] == first

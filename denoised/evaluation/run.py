@@ -65,6 +65,8 @@ def evaluate(
     Figures are measured on the test split, if the data has one; neighbours come from the training split.
     """
     model = pipeline.checkpoint
+    if images and model.autoencoder:
+        raise UserError("a latent model gives pictures no likelihood; --images 0 skips it")
     if count:
         if sheet.suffix.lower() != ".png":
             raise UserError(f"--sheet {sheet} must end in .png")

@@ -17,6 +17,10 @@ class Decoded(NamedTuple):
 
 class Codec(Protocol):
     @property
+    def is_lossless(self) -> bool:
+        """Whether decoding gives back exactly the pixels that were encoded."""
+
+    @property
     def state_shape(self) -> tuple[int, int, int]:
         """(channels, height, width)."""
 
@@ -39,6 +43,7 @@ class PixelCodec:
     state_shape: tuple[int, int, int]
     bit_depth: int
     device: torch.device
+    is_lossless = True
 
     def encode(self, pixels: np.ndarray) -> Tensor:
         return torch.from_numpy(png.signed_planes(pixels)).to(self.device)

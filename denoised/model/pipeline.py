@@ -14,9 +14,10 @@ from torch import Tensor
 from denoised.jobs.request import FITTED, ResolvedRequest, evaluations_per_step
 from denoised.model.checkpoints import Checkpoint
 from denoised.model.codec import Codec, Decoded, PixelCodec
+from denoised.model.latent_codec import LatentCodec
 from denoised.model.networks.denoiser import Denoiser, plain
 from denoised.model.sampling.first_version import first_sampler_sets
-from denoised.model.sampling.row import Recipe, Row, begin
+from denoised.model.sampling.row import KeptPixels, Recipe, Row, begin
 from denoised.model.sampling.sampler_set import SamplerSet
 from denoised.model.sampling.step import step
 from denoised.model.sampling.table import Table
@@ -45,7 +46,11 @@ class Pipeline:
 
     @cached_property
     def codec(self) -> Codec:
-        return PixelCodec(self.checkpoint.state_shape, self.checkpoint.metadata.bit_depth, self.device)
+        checkpoint = self.checkpoint
+        pixels = PixelCodec(checkpoint.shape, checkpoint.metadata.bit_depth, self.device)
+        if checkpoint.autoencoder is None:
+            return pixels
+        return LatentCodec(checkpoint.autoencoder, checkpoint.state_shape, pixels, self.precision)
 
     @cached_property
     def samplers_by_fingerprint(self) -> dict[str, SamplerSet]:
@@ -62,10 +67,12 @@ class Pipeline:
         if request.strength is None:
             return recipe
         source = png.decode(inputs["source"])
+        mask = png.decode(inputs["mask"]) if request.repaint else None
         return replace(
             recipe,
             source=self.codec.encode(source[None])[0],
-            repaint=self.codec.encode_mask(png.decode(inputs["mask"])) if request.repaint else None,
+            repaint=None if mask is None else self.codec.encode_mask(mask),
+            kept=None if self.codec.is_lossless else _kept_pixels(source, mask, request),
             noise_salt=samplers.noise_salt(source),
         )
 
@@ -113,15 +120,30 @@ class Pipeline:
                 rows = stepped
             yield torch.stack([row.x for row in rows])
 
+    def decode(self, states: Tensor, recipes: Sequence[Recipe]) -> Decoded:
+        decoded = self.codec.decode(states)
+        for pixels, recipe in zip(decoded.pixels, recipes, strict=True):
+            if recipe.kept:
+                np.copyto(pixels, recipe.kept.pixels, where=recipe.kept.where)
+        return decoded
+
     def draw(
         self, recipe: Recipe, seeds: Sequence[int], noise: Tensor | None = None, progress: Progress | None = None
     ) -> Decoded:
-        batches = [self.codec.decode(states) for states in self.denoise(recipe, seeds, noise, progress)]
+        batches = [
+            self.decode(states, [recipe] * len(states)) for states in self.denoise(recipe, seeds, noise, progress)
+        ]
         finite = [flag for batch in batches for flag in batch.finite]
         return Decoded(np.concatenate([batch.pixels for batch in batches]), finite)
 
     def _rows_per_batch(self, recipe: Recipe) -> int:
         return max(self.batch // evaluations_per_step(recipe.guidance), 1)
+
+
+def _kept_pixels(source: np.ndarray, mask: np.ndarray | None, request: ResolvedRequest) -> KeptPixels | None:
+    if request.noise_levels == 0:
+        return KeptPixels(source, np.ones_like(source[..., :1], dtype=bool))
+    return None if mask is None else KeptPixels(source, mask == 0)
 
 
 def _table(samplers: SamplerSet, request: ResolvedRequest) -> Table:

@@ -72,6 +72,8 @@ def _prepare(data: Path, folder: RunFolder, flags: Flags, device: torch.device, 
         flags = plan.flags
     can_compile = may_compile and device.type == "cpu" and _has_compiler()
     base = checkpoints.load(flags.init) if flags.init and not plan else None
+    if base and (base.autoencoder or base.schedule.score_network):
+        raise UserError(f"--init {flags.init}: training a latent or NCSN++ model is not implemented")
     shape = plan.architecture.image_shape if plan else base.shape if base else None
     dataset = _read_data(data, flags, shape, device, all_profiles=not plan or plan.format > 1)
     try:

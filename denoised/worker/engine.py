@@ -82,7 +82,8 @@ class Engine:
         picked = [(task, index) for task, count in images.items() for index in itertools.islice(task.denoised, count)]
         if not picked:
             return 0
-        decoded = self.pipeline.codec.decode(torch.stack([task.denoised[index] for task, index in picked]))
+        states = torch.stack([task.denoised[index] for task, index in picked])
+        decoded = self.pipeline.decode(states, [task.recipe for task, _ in picked if task.recipe])
         for (task, index), pixels, finite in zip(picked, *decoded, strict=True):
             if finite:
                 task.decoded.append((index, pixels))

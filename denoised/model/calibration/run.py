@@ -7,6 +7,7 @@ from pathlib import Path
 
 from rich.progress import Progress
 
+from denoised.errors import UserError
 from denoised.files import prepare_to_write, write_whole
 from denoised.model.calibration.fitting import Fitter
 from denoised.model.calibration.flow_check import SMALL_PIXELS
@@ -26,6 +27,8 @@ def default_path(source: str, checkpoint: Checkpoint) -> Path:
 
 
 def calibrate(pipeline: Pipeline, step_counts: Sequence[int], images: int | None, path: Path) -> Calibration:
+    if pipeline.checkpoint.autoencoder:
+        raise UserError("calibrating a latent model is not implemented; it is served with the general samplers")
     prepare_to_write(path.parent)
     samplers, latest = pipeline.samplers, pipeline.samplers.calibration
     still_valid = latest.fits if latest and latest.guidance == pipeline.checkpoint.metadata.guidance else {}

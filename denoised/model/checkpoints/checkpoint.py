@@ -12,6 +12,7 @@ import torch
 from denoised.model.checkpoints import weights
 from denoised.model.checkpoints.metadata import Metadata
 from denoised.model.diffusion.schedule import Schedule
+from denoised.model.networks.autoencoder import Autoencoder
 from denoised.model.networks.unet import UNet
 
 
@@ -21,11 +22,15 @@ class Checkpoint:
     schedule: Schedule
     metadata: Metadata
     folder: Path | None = None
+    autoencoder: Autoencoder | None = None  # For a U-Net that works on latents.
 
     @property
     def shape(self) -> tuple[int, int, int]:
         """Of a picture: (channels, height, width)."""
-        return self.state_shape  # Every model that loads works on pixels.
+        if self.autoencoder is None:
+            return self.state_shape
+        (_, height, width), config = self.state_shape, self.autoencoder.config
+        return config.out_channels, height * config.stride, width * config.stride
 
     @property
     def state_shape(self) -> tuple[int, int, int]:
@@ -58,9 +63,11 @@ class Checkpoint:
 
     def _digest(self, metadata: dict[str, Any]) -> str:
         digest = hashlib.sha256()
-        settings = [part.model_dump(exclude_defaults=True) for part in (self.unet.config, self.schedule)]
-        for document in (*settings, metadata):
+        networks = [self.unet, self.autoencoder] if self.autoencoder else [self.unet]
+        configs = [self.unet.config, self.schedule, *([self.autoencoder.config] if self.autoencoder else [])]
+        for document in (*(config.model_dump(exclude_defaults=True) for config in configs), metadata):
             digest.update(json.dumps(document, sort_keys=True).encode())
-        for _, tensor in sorted(weights.export(self.unet).items()):
-            digest.update(tensor.cpu().contiguous().numpy().data)
+        for network in networks:
+            for _, tensor in sorted(weights.export(network).items()):
+                digest.update(tensor.cpu().contiguous().numpy().data)
         return digest.hexdigest()[:16]

@@ -1,7 +1,6 @@
-"""Which of a repository's files make up a model, and fetching only those."""
+"""Fetch only those of a repository's files that make up a model, and its weights only if it can be served."""
 
 import logging
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -11,18 +10,13 @@ from huggingface_hub import errors
 
 from denoised.errors import UserError
 from denoised.files import cache_dir, write_whole
+from denoised.model.checkpoints import layout
 
 log = logging.getLogger(__name__)
 
-WEIGHT_FILES = [f"diffusion_pytorch_model{v}.{kind}" for v in ("", ".fp16") for kind in ("safetensors", "bin")]
-SCHEDULE_FILES = ["scheduler/scheduler_config.json", "scheduler_config.json"]
-_SMALL_FILES = [*SCHEDULE_FILES, "model_index.json", "denoised.json", "calibration.json"]
 
-
-def choose_weights(exists: Callable[[str], bool]) -> str | None:
-    """EMA weights before plain ones, full precision before half, safetensors before pickles."""
-    names = (folder + file for folder in ("unet_ema/", "unet/", "") for file in WEIGHT_FILES)
-    return next(filter(exists, names), None)
+class DownloadError(UserError):
+    """Its message names the source."""
 
 
 def download(source: str) -> Path:
@@ -37,7 +31,7 @@ def download(source: str) -> Path:
         try:
             snapshot = _fetch(repository, revision)
         except Exception as error:
-            if snapshot is None:
+            if snapshot is None or isinstance(error, UserError):
                 raise
             # Another library filled the cache, and may have left out files that only denoised reads.
             log.warning("using the cached %s as it is, since the Hub cannot be asked: %.100s", source, error)
@@ -45,32 +39,37 @@ def download(source: str) -> Path:
         with suppress(OSError):
             write_whole(receipt, str(snapshot).encode())
         return snapshot
+    except UserError:
+        raise
     except errors.HFValidationError as error:
-        raise UserError(f"{source} is neither a folder nor a Hub id such as google/ddpm-cifar10-32") from error
+        raise DownloadError(f"{source} is neither a folder nor a Hub id such as google/ddpm-cifar10-32") from error
     except errors.RevisionNotFoundError as error:
-        raise UserError(f"{repository} has no revision {revision}") from error
+        raise DownloadError(f"{repository} has no revision {revision}") from error
     except errors.HfHubHTTPError as error:
-        raise UserError(
+        raise DownloadError(
             f"{source} is not a folder here, and the Hub answered {error.response.status_code} for it;"
             " check the name and, if the model is private or gated, set HF_TOKEN"
         ) from error
     except Exception as error:  # The Hub's HTTP client has its own family of errors.
-        raise UserError(f"cannot download {source}: {error}; check the network or give a folder") from error
+        raise DownloadError(f"cannot download {source}: {error}; check the network or give a folder") from error
 
 
 def _cached(repository: str, revision: str | None) -> Path | None:
-    def find(name: str) -> Path | None:
+    """The snapshot, if it holds a whole model."""
+    for name in layout.SCHEDULE_FILES:
         path = huggingface_hub.try_to_load_from_cache(repository, name, revision=revision)
-        return Path(path) if isinstance(path, str) else None
-
-    weights = choose_weights(lambda name: find(name) is not None)
-    if weights is None or (path := find(weights)) is None or not any(map(find, SCHEDULE_FILES)):
-        return None
-    return path.parents[weights.count("/")]
+        if isinstance(path, str):
+            snapshot = Path(path).parents[name.count("/")]
+            with suppress(UserError):
+                layout.describe(snapshot)
+                return snapshot
+    return None
 
 
 def _fetch(repository: str, revision: str | None) -> Path:
-    offered = set(huggingface_hub.list_repo_files(repository, revision=revision))
-    weights = choose_weights(offered.__contains__)
-    wanted = [*_SMALL_FILES, weights, Path(weights).with_name("config.json").as_posix()] if weights else _SMALL_FILES
-    return Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=wanted))
+    offered = huggingface_hub.list_repo_files(repository, revision=revision)
+    snapshot = Path(huggingface_hub.snapshot_download(repository, revision=revision, allow_patterns=layout.SMALL_FILES))
+    found = layout.describe(snapshot, {snapshot / name for name in offered}.__contains__)
+    weights = [path.relative_to(snapshot).as_posix() for path in (*found.unet_files, *found.autoencoder_files)]
+    # By the commit, which names the snapshot, in case the branch has moved since.
+    return Path(huggingface_hub.snapshot_download(repository, revision=snapshot.name, allow_patterns=weights))

@@ -1,42 +1,44 @@
-"""Translate between the U-Net's tensors and a diffusers weights file."""
+"""Translate between a network's tensors and diffusers' weight files."""
 
 import pickle
 import re
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import safetensors
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from denoised.errors import UserError
-from denoised.model.networks.unet import UNet
-from denoised.model.networks.unet_config import Architecture
+
+Network = TypeVar("Network", bound=nn.Module)
 
 _OLD_ATTENTION_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 _FUSED, _PARTS = "to_qkv", ("to_q", "to_k", "to_v")
 
 
-def read_unet(config: Architecture, path: Path) -> UNet:
-    """Build the fp32 U-Net from a file that holds exactly its tensors."""
+def read(build: Callable[[], Network], paths: Sequence[Path]) -> Network:
+    """Build a network in fp32 from a file, or its shards, that holds exactly its tensors."""
     with torch.device("meta"):
-        unet = UNet(config)
-    stored = {_modern(name): tensor for name, tensor in _read(path).items()}
-    _check_match(export(unet), stored, path)
+        network = build()
+    stored = {_modern(name): tensor for path in paths for name, tensor in _read(path).items()}
+    _check_match(export(network), stored, paths[0])
     tensors = {
         name: torch.cat([stored[name.replace(_FUSED, part)] for part in _PARTS]).float()
         if _FUSED in name
         else stored[name].to(torch.float32, copy=True)  # A copy, or rewriting the file would change the model.
-        for name in unet.state_dict()
+        for name in network.state_dict()
     }
-    unet.load_state_dict(tensors, assign=True)
-    return unet.eval().requires_grad_(False)
+    network.load_state_dict(tensors, assign=True)
+    return network.eval().requires_grad_(False)
 
 
-def export(unet: UNet) -> dict[str, Tensor]:
-    """The U-Net's tensors as diffusers names them."""
+def export(network: nn.Module) -> dict[str, Tensor]:
+    """Its tensors as diffusers names them."""
     tensors = {}
-    for name, tensor in unet.state_dict().items():
+    for name, tensor in network.state_dict().items():
         if _FUSED in name:
             for part, third in zip(_PARTS, tensor.chunk(3), strict=True):
                 tensors[name.replace(_FUSED, part)] = third
@@ -57,6 +59,8 @@ def _read(path: Path) -> dict[str, Tensor]:
 
 
 def _modern(name: str) -> str:
+    if name == "time_proj.W":  # Older files have these frequencies under both names.
+        return "time_proj.weight"
     return re.sub(r"(?<=\.)(query|key|value|proj_attn)(?=\.)", lambda old: _OLD_ATTENTION_NAMES[old[0]], name)
 
 

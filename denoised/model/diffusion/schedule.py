@@ -17,9 +17,11 @@ Floats = NDArray[np.floating]
 Process = Literal["ddpm", "ncsn", "vp-sde", "ve-sde"]
 Prediction = Literal["epsilon", "v_prediction", "sample"]
 
+LEAST_ALPHA_BAR = 2**-24  # As in diffusers' Euler scheduler.
+
 
 class Schedule(BaseModel):
-    """Field names and defaults are those of diffusers' schedulers, plus `process` and the range of σ."""
+    """Field names and defaults are those of diffusers' schedulers, plus `process` and what bounds σ."""
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
@@ -27,12 +29,13 @@ class Schedule(BaseModel):
     prediction_type: Prediction = "epsilon"
     num_train_timesteps: int = Field(1000, ge=2)
 
-    beta_schedule: Literal["linear", "scaled_linear", "squaredcos_cap_v2"] = "linear"
+    beta_schedule: Literal["linear", "scaled_linear", "squaredcos_cap_v2", "sigmoid"] = "linear"
     beta_start: float = 1e-4
     beta_end: float = 0.02
     trained_betas: tuple[float, ...] | None = None
     sigma_min: float = 0.01
     sigma_max: float = 50.0
+    score_network: bool = False  # As Song et al. 2021 have it: that range of σ is for pictures from 0 to 1.
 
     variance_type: Literal["fixed_small", "fixed_small_log", "fixed_large", "learned", "learned_range"] = "fixed_small"
     clip_sample: bool = True
@@ -41,7 +44,7 @@ class Schedule(BaseModel):
     steps_offset: int = Field(0, ge=0)
     set_alpha_to_one: bool = True
     thresholding: Literal[False] = False
-    rescale_betas_zero_snr: Literal[False] = False
+    rescale_betas_zero_snr: bool = False
 
     @property
     def last(self) -> int:
@@ -67,6 +70,10 @@ class Schedule(BaseModel):
 
     @cached_property
     def betas(self) -> Floats:
+        betas = self._unscaled_betas()
+        return _with_zero_terminal_snr(betas) if self.rescale_betas_zero_snr else betas
+
+    def _unscaled_betas(self) -> Floats:
         count = self.num_train_timesteps
         if self.trained_betas is not None:
             return np.array(self.trained_betas)
@@ -74,6 +81,8 @@ class Schedule(BaseModel):
             return np.linspace(self.beta_start, self.beta_end, count)
         if self.beta_schedule == "scaled_linear":
             return np.linspace(self.beta_start**0.5, self.beta_end**0.5, count) ** 2
+        if self.beta_schedule == "sigmoid":
+            return self.beta_start + (self.beta_end - self.beta_start) / (1 + np.exp(-np.linspace(-6, 6, count)))
         alpha_bar = np.cos((np.linspace(0, 1, count + 1) + 0.008) / 1.008 * math.pi / 2) ** 2
         return np.minimum(1 - alpha_bar[1:] / alpha_bar[:-1], 0.999)  # Nichol & Dhariwal 2021, eq. 17
 
@@ -81,7 +90,8 @@ class Schedule(BaseModel):
     def log_sigmas(self) -> Floats:
         """log σ at each whole timestep."""
         if self.exploding:
-            return np.linspace(math.log(self.sigma_min), math.log(self.sigma_max), self.num_train_timesteps)
+            low, high = ((2 if self.score_network else 1) * sigma for sigma in (self.sigma_min, self.sigma_max))
+            return np.linspace(math.log(low), math.log(high), self.num_train_timesteps)
         # −log ᾱ: the integral of β(t) in continuous time, the log of ∏ (1 − β) in the chain.
         decay = np.cumsum(self.betas if self.continuous else -np.log1p(-self.betas))
         return np.log(np.expm1(decay)) / 2
@@ -113,6 +123,14 @@ class Schedule(BaseModel):
         if len(self.betas) != self.num_train_timesteps or not ((self.betas > 0) & (self.betas < 1)).all():
             raise ValueError("the betas must be num_train_timesteps numbers strictly between 0 and 1")
         return self
+
+
+def _with_zero_terminal_snr(betas: Floats) -> Floats:
+    """Shift and scale √ᾱ so that it ends at 0 (Lin et al. 2024, algorithm 1); or just above, for σ to be finite."""
+    root = np.sqrt(np.cumprod(1 - betas))
+    alpha_bar = ((root - root[-1]) * root[0] / (root[0] - root[-1])) ** 2
+    alpha_bar[-1] = min(LEAST_ALPHA_BAR, alpha_bar[-2] / 2)
+    return 1 - alpha_bar / np.append(1, alpha_bar[:-1])
 
 
 class Posterior(NamedTuple):

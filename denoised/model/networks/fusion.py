@@ -1,4 +1,4 @@
-"""Rewrite a U-Net for inference: the same function from fewer multiplications and passes over memory."""
+"""Rewrite a network for inference: the same function from fewer multiplications and passes over memory."""
 
 import copy
 
@@ -18,24 +18,30 @@ class Tuned(nn.Module):
 
     def __init__(self, unet: UNet, dtype: torch.dtype, for_compiler: bool = False) -> None:
         super().__init__()
-        self.unet, self.dtype = copy.deepcopy(unet), dtype
-        on_cpu = unet.conv_in.weight.device.type == "cpu"
-        for name, module in list(self.unet.named_modules()):
-            if isinstance(module, Upsample):
-                self.unet.set_submodule(name, SubpixelUpsample(module))
-            if isinstance(module, Attention) and on_cpu:
-                module.attend = attend_by_products
-            if isinstance(module, Resnet):
-                del module.time_emb_proj
-                if for_compiler and on_cpu:
-                    module.conv1, module.conv2 = WinogradConv(module.conv1), WinogradConv(module.conv2)
-        self.unet.requires_grad_(False).to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-        if for_compiler:
-            fold_norms(self.unet, unet)  # The original's are still in fp32.
+        self.unet, self.dtype = fused(unet, dtype, for_compiler), dtype
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         x = x.to(self.dtype, memory_format=torch.channels_last)
         return self.unet(x, condition).float().contiguous()
+
+
+def fused(original: nn.Module, dtype: torch.dtype, for_compiler: bool = False) -> nn.Module:
+    """A copy of any network of our layers, in `dtype` and channels-last, and with no time projections."""
+    network = copy.deepcopy(original)
+    on_cpu = next(original.parameters()).device.type == "cpu"
+    for name, module in list(network.named_modules()):
+        if isinstance(module, Upsample):
+            network.set_submodule(name, SubpixelUpsample(module))
+        if isinstance(module, Attention) and on_cpu:
+            module.attend = attend_by_products
+        if isinstance(module, Resnet):
+            del module.time_emb_proj
+            if for_compiler and on_cpu:
+                module.conv1, module.conv2 = WinogradConv(module.conv1), WinogradConv(module.conv2)
+    network.requires_grad_(False).to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if for_compiler:
+        fold_norms(network, original)  # The original's are still in fp32.
+    return network
 
 
 class SubpixelUpsample(nn.Module):
@@ -50,7 +56,7 @@ class SubpixelUpsample(nn.Module):
         self.weight = nn.Parameter(torch.cat([rows @ weight @ columns.T for rows in folds for columns in folds]))
         self.bias = nn.Parameter(bias.repeat(4))
 
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
         height, width = x.shape[2:]
         phases = _nhwc(F.conv2d(x, self.weight, self.bias, padding=1)).chunk(4, dim=3)
         rows = [
@@ -117,11 +123,11 @@ class FoldedNorm(nn.Module):
         return apply(x, _stored(gain), _stored(shift))
 
 
-def fold_norms(unet: UNet, original: UNet) -> None:
-    """Give `unet` the norms of `original` in the form that compiles best, for training as for serving."""
+def fold_norms(network: nn.Module, original: nn.Module) -> None:
+    """Give `network` the norms of `original` in the form that compiles best, for training as for serving."""
     for name, norm in list(original.named_modules()):
         if isinstance(norm, Norm):
-            unet.set_submodule(name, FoldedNorm(norm))
+            network.set_submodule(name, FoldedNorm(norm))
 
 
 def attend_by_products(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -1,13 +1,13 @@
-"""The U-Net's parts. Attribute names are those of diffusers' checkpoints."""
+"""The networks' parts. Attribute names are those of diffusers' checkpoints."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from denoised.model.networks.unet_config import Architecture
+Resample = Callable[[Tensor], Tensor]
 
 
 class Norm(nn.GroupNorm):
@@ -26,36 +26,50 @@ class Norm(nn.GroupNorm):
         return F.silu(x) if silu else x
 
 
+class BlockSettings(NamedTuple):
+    """What the blocks of one network share."""
+
+    groups: int | None  # Of each norm. None is a quarter of its channels, up to 32.
+    eps: float
+    head_width: int | None = None  # None is one head.
+    embedding_width: int | None = None  # None for a network with no conditioning.
+    modulates: bool = False  # Whether conditioning scales and shifts, or is added.
+    dropout: float = 0.0
+
+    def norm(self, channels: int) -> Norm:
+        return Norm(self.groups or min(channels // 4, 32), channels, self.eps)
+
+
 class Resnet(nn.Module):
-    """A residual block, conditioned by its own slice of the U-Net's time projections."""
+    """A residual block. In a U-Net, it is conditioned by its own slice of the time projections."""
 
     def __init__(
         self,
-        config: Architecture,
+        settings: BlockSettings,
         inputs: int,
         outputs: int,
-        resample: Literal["up", "down"] | None = None,
+        resample: Resample | None = None,
         divisor: float = 1,
+        projects: bool = False,
     ) -> None:
+        """With `projects`, the shortcut has a convolution even where the channels would not need one."""
         super().__init__()
-        self.resample, self.divisor = resample, divisor
-        self.modulates = config.resnet_time_scale_shift == "scale_shift"
+        self.resample, self.divisor, self.modulates = resample, divisor, settings.modulates
         self.columns = slice(0)  # Set by the U-Net.
-        self.norm1 = Norm(config.norm_num_groups, inputs, config.norm_eps)
+        self.norm1 = settings.norm(inputs)
         self.conv1: nn.Module = nn.Conv2d(inputs, outputs, 3, padding=1)
-        self.time_emb_proj = nn.Linear(embedding_width(config), outputs * (2 if self.modulates else 1))
-        self.norm2 = Norm(config.norm_num_groups, outputs, config.norm_eps)
-        self.dropout = nn.Dropout(config.dropout)
+        width = settings.embedding_width
+        self.time_emb_proj = nn.Linear(width, outputs * (2 if self.modulates else 1)) if width else nn.Identity()
+        self.norm2 = settings.norm(outputs)
+        self.dropout = nn.Dropout(settings.dropout)
         self.conv2: nn.Module = nn.Conv2d(outputs, outputs, 3, padding=1)
-        self.conv_shortcut = nn.Conv2d(inputs, outputs, 1) if inputs != outputs else nn.Identity()
+        self.conv_shortcut = nn.Conv2d(inputs, outputs, 1) if projects or inputs != outputs else nn.Identity()
 
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
         h = self.norm1(x)
-        if self.resample == "up":
-            x, h = _doubled(x), _doubled(h)
-        elif self.resample == "down":
-            x, h = F.avg_pool2d(x, 2), F.avg_pool2d(h, 2)
-        h, time = self.conv1(h), condition[:, self.columns]
+        if self.resample:
+            x, h = self.resample(x), self.resample(h)
+        h, time = self.conv1(h), None if condition is None else condition[:, self.columns]
         h = self.norm2(h, modulation=time) if self.modulates else self.norm2(h, offset=time)
         h = self.conv2(self.dropout(h)) + self.conv_shortcut(x)
         return h if self.divisor == 1 else h / self.divisor
@@ -64,12 +78,12 @@ class Resnet(nn.Module):
 class Attention(nn.Module):
     """Self-attention over pixels, with one projection for queries, keys and values."""
 
-    def __init__(self, config: Architecture, channels: int, groups: int | None, divisor: float = 1) -> None:
+    def __init__(self, settings: BlockSettings, channels: int, norm: Norm | None, divisor: float = 1) -> None:
         super().__init__()
-        head_width = config.attention_head_dim or channels
+        head_width = settings.head_width or channels
         self.heads, self.divisor = channels // head_width, divisor
         self.attend: Callable[[Tensor, Tensor, Tensor], Tensor] = F.scaled_dot_product_attention
-        self.group_norm = Norm(groups, channels, config.norm_eps) if groups else None
+        self.group_norm = norm
         self.to_qkv = nn.Linear(channels, 3 * self.heads * head_width)
         self.to_out = nn.Sequential(nn.Linear(self.heads * head_width, channels))
 
@@ -82,13 +96,45 @@ class Attention(nn.Module):
         return h if self.divisor == 1 else h / self.divisor
 
 
+class ResolutionBlock(nn.Module):
+    """Residual blocks at one resolution, each with its attention if the level has any."""
+
+    def __init__(self, settings: BlockSettings, kind: str, inputs: list[int], width: int) -> None:
+        super().__init__()
+        self.resnets = nn.ModuleList(Resnet(settings, channels, width) for channels in inputs)
+        self.attentions = nn.ModuleList(
+            Attention(settings, width, settings.norm(width)) if kind.startswith("Attn") else nn.Identity()
+            for _ in inputs
+        )
+
+
+class Middle(nn.Module):
+    def __init__(
+        self,
+        settings: BlockSettings,
+        width: int,
+        attends: bool,
+        attention_groups: int | None = None,
+        divisor: float = 1,
+    ) -> None:
+        super().__init__()
+        # With scale-shift conditioning, diffusers leaves this attention unnormalised unless told otherwise.
+        is_normalised = attention_groups or not settings.modulates
+        norm = settings._replace(groups=attention_groups or settings.groups).norm(width) if is_normalised else None
+        self.resnets = nn.ModuleList(Resnet(settings, width, width, divisor=divisor) for _ in range(2))
+        self.attentions = nn.Sequential(Attention(settings, width, norm, divisor) if attends else nn.Identity())
+
+    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
+        return self.resnets[1](self.attentions(self.resnets[0](x, condition)), condition)
+
+
 class Downsample(nn.Module):
     def __init__(self, channels: int, padding: int) -> None:
         super().__init__()
         self.pads_one_side = padding == 0
         self.conv = nn.Conv2d(channels, channels, 3, stride=2, padding=padding)
 
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
         return self.conv(F.pad(x, (0, 1, 0, 1)) if self.pads_one_side else x)
 
 
@@ -97,29 +143,34 @@ class Upsample(nn.Module):
         super().__init__()
         self.conv = nn.Conv2d(channels, channels, 3, padding=1)
 
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        return self.conv(_doubled(x))
+    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
+        return self.conv(doubled(x))
 
 
 class TimeEmbedding(nn.Module):
-    """Sinusoids of the timestep (Vaswani et al. 2017) through a two-layer network."""
-
-    def __init__(self, config: Architecture) -> None:
+    def __init__(self, features: int, width: int) -> None:
         super().__init__()
-        self.config = config
-        self.linear_1 = nn.Linear(config.block_out_channels[0], embedding_width(config))
-        self.linear_2 = nn.Linear(embedding_width(config), embedding_width(config))
+        self.linear_1, self.linear_2 = nn.Linear(features, width), nn.Linear(width, width)
 
-    def forward(self, timesteps: Tensor) -> Tensor:
-        half, odd = divmod(self.linear_1.in_features, 2)
-        ranks = torch.arange(half, dtype=torch.float32, device=timesteps.device)
-        log_period = 9.210340371976184  # ln 10,000
-        angles = timesteps[:, None] * torch.exp(-log_period * ranks / (half - self.config.freq_shift))
-        waves = [angles.cos(), angles.sin()] if self.config.flip_sin_to_cos else [angles.sin(), angles.cos()]
-        return self.linear_2(F.silu(self.linear_1(F.pad(torch.cat(waves, dim=1), (0, odd)))))
+    def forward(self, features: Tensor) -> Tensor:
+        return self.linear_2(F.silu(self.linear_1(features)))
 
 
-def _doubled(x: Tensor) -> Tensor:
+def sinusoids(timesteps: Tensor, count: int, freq_shift: float, cosines_first: bool) -> Tensor:
+    """Vaswani et al. 2017."""
+    half, odd = divmod(count, 2)
+    ranks = torch.arange(half, dtype=torch.float32, device=timesteps.device)
+    log_period = 9.210340371976184  # ln 10,000
+    angles = timesteps[:, None] * torch.exp(-log_period * ranks / (half - freq_shift))
+    waves = [angles.cos(), angles.sin()] if cosines_first else [angles.sin(), angles.cos()]
+    return F.pad(torch.cat(waves, dim=1), (0, odd))
+
+
+def halved(x: Tensor) -> Tensor:
+    return F.avg_pool2d(x, 2)
+
+
+def doubled(x: Tensor) -> Tensor:
     """Each pixel as four."""
     if not (x.requires_grad and torch.compiler.is_compiling()):
         return F.interpolate(x, scale_factor=2.0)
@@ -127,7 +178,3 @@ def _doubled(x: Tensor) -> Tensor:
     n, channels, height, width = x.shape
     repeated = x.permute(0, 2, 3, 1)[:, :, None, :, None].expand(n, height, 2, width, 2, channels)
     return repeated.reshape(n, 2 * height, 2 * width, channels).permute(0, 3, 1, 2)
-
-
-def embedding_width(config: Architecture) -> int:
-    return config.time_embedding_dim or 4 * config.block_out_channels[0]

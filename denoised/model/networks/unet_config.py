@@ -4,8 +4,10 @@ from typing import Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, model_validator
 
-DownBlock = Literal["DownBlock2D", "AttnDownBlock2D", "ResnetDownsampleBlock2D"]
-UpBlock = Literal["UpBlock2D", "AttnUpBlock2D", "ResnetUpsampleBlock2D"]
+DownBlock = Literal[
+    "DownBlock2D", "AttnDownBlock2D", "ResnetDownsampleBlock2D", "SkipDownBlock2D", "AttnSkipDownBlock2D"
+]
+UpBlock = Literal["UpBlock2D", "AttnUpBlock2D", "ResnetUpsampleBlock2D", "SkipUpBlock2D", "AttnSkipUpBlock2D"]
 Resampling = Literal["conv", "resnet"]
 
 
@@ -33,11 +35,11 @@ class Architecture(BaseModel):
 
     add_attention: bool = True
     attention_head_dim: PositiveInt | None = 8
-    norm_num_groups: PositiveInt = 32
+    norm_num_groups: PositiveInt | None = 32
     attn_norm_num_groups: PositiveInt | None = None
     norm_eps: float = 1e-5
 
-    time_embedding_type: Literal["positional"] = "positional"
+    time_embedding_type: Literal["positional", "fourier"] = "positional"
     time_embedding_dim: PositiveInt | None = None
     freq_shift: float = 0
     flip_sin_to_cos: bool = True
@@ -53,6 +55,15 @@ class Architecture(BaseModel):
         height, width = (size, size) if isinstance(size, int) else size
         return self.in_channels, height, width
 
+    @property
+    def embedding_width(self) -> int:
+        return self.time_embedding_dim or 4 * self.block_out_channels[0]
+
+    @property
+    def is_score_network(self) -> bool:
+        """Whether it is NCSN++."""
+        return self.time_embedding_type == "fourier"
+
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:
         levels = len(self.block_out_channels)
@@ -62,6 +73,12 @@ class Architecture(BaseModel):
             raise ValueError(f"out_channels={self.out_channels} must be in_channels, or twice that")
         if any(side % 2 ** (levels - 1) for side in self.image_shape[1:]):
             raise ValueError(f"sample_size={self.sample_size} must be a multiple of {2 ** (levels - 1)}")
-        if any(width % self.norm_num_groups for width in self.block_out_channels):
+        if any(("Skip" in kind) != self.is_score_network for kind in (*self.down_block_types, *self.up_block_types)):
+            raise ValueError("skip blocks and the Fourier time embedding are implemented only all together, as NCSN++")
+        if self.is_score_network and not self.in_channels == self.out_channels == 3:
+            raise ValueError("NCSN++ has three channels")
+        if not (self.norm_num_groups or self.is_score_network):
+            raise ValueError("norm_num_groups must be a number")
+        if self.norm_num_groups and any(width % self.norm_num_groups for width in self.block_out_channels):
             raise ValueError(f"norm_num_groups={self.norm_num_groups} must divide block_out_channels")
         return self

@@ -25,7 +25,7 @@ from denoised.model.runtime import library_cache
 
 log = logging.getLogger(__name__)
 
-_TRACED_SOURCES = ("compiler.py", "../networks/fusion.py", "../networks/layers.py", "../networks/unet.py")
+_TRACED_SOURCES = ("compiler.py", *(f"../networks/{name}.py" for name in ("fusion", "layers", "unet", "score_unet")))
 
 
 class CompileError(Exception):

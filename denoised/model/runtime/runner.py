@@ -87,7 +87,7 @@ class ModelRunner:
                 self._reject(f"the compiled U-Net: {error}")
                 continue
             output = self._tiles(*probe)
-            self.distance = float((output - expected).norm() / expected.norm().clamp_min(1e-6))
+            self.distance = relative_distance(output, expected)
             if self.distance <= TOLERANCE[self.precision] or self.form == "plain":
                 self.signature = hashlib.sha256(output.detach().cpu().numpy().tobytes()).hexdigest()[:12]
                 return
@@ -135,6 +135,10 @@ class ModelRunner:
 
         equal = {size: programs[size] for size in programs if size == tile or is_bit_equal(size)}
         return Tiles(equal, lanes if lanes > 1 and all(is_bit_equal(size, lanes) for size in equal) else 1)
+
+
+def relative_distance(output: Tensor, expected: Tensor) -> float:
+    return float((output - expected).norm() / expected.norm().clamp_min(1e-6))
 
 
 def _count_flop(unet: nn.Module, x: Tensor, condition: Tensor) -> float:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -14,6 +15,13 @@ from denoised.model.networks.denoiser import Condition
 from denoised.model.sampling.table import Column, Table
 
 STATE_FORMAT = 1
+
+
+class KeptPixels(NamedTuple):
+    """The part of an edit's picture that is put back after decoding, where a codec would not give it exactly."""
+
+    pixels: np.ndarray  # (H, W, C)
+    where: np.ndarray  # (H, W, 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +34,7 @@ class Recipe:
     unconditional: Condition = 0  # What guidance steers away from.
     source: Tensor | None = None  # An edit's picture, as a state.
     repaint: Tensor | None = None  # Where it is false, the source stays.
+    kept: KeptPixels | None = None
     noise_salt: int = 0  # Mixed into each seed.
 
     @property
@@ -64,6 +73,8 @@ def begin(
         # An edit at strength 0 has no steps, and its rows are done as they begin.
         a, s = recipe.table.columns[0, [Column.A, Column.S]].tolist() if len(recipe.table) else (1, 0)
         x = a * recipe.source + s * x
+    elif recipe.table.start_scale != 1:
+        x = recipe.table.start_scale * x
     elif recipe.table.mixes:
         # Near the top the process is all but Gaussian, so the first stretch needs no network.
         opening = recipe.table.mixes[0]

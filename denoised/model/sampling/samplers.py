@@ -1,7 +1,7 @@
 """The general samplers by name. Requests, cards and commands all take their names from `SAMPLERS`."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -74,6 +74,17 @@ def _ddim(wanted: TableRequest) -> Table:
     return solvers.ddim(schedule, timesteps, wanted.eta, then)
 
 
+def _euler(wanted: TableRequest, eta: float) -> Table:
+    schedule = wanted.schedule
+    timesteps = grids.as_diffusers_euler(schedule, wanted.steps) if wanted.edit_start is None else None
+    if timesteps is None:
+        return solvers.euler(schedule, grids.uniform(schedule, wanted.steps, wanted.start), eta)
+    table = solvers.euler(schedule, timesteps, eta)
+    # Under these spacings diffusers starts from noise alone, with no room left for a picture's variance.
+    is_noise_alone = schedule.timestep_spacing != "leading"
+    return replace(table, start_scale=float(schedule.level(timesteps[0]).s)) if is_noise_alone else table
+
+
 def _on_karras_levels(solver: Solver) -> Callable[[TableRequest], Table]:
     def table(wanted: TableRequest) -> Table:
         return solver(wanted.schedule, grids.karras(wanted.schedule, wanted.steps, wanted.start))
@@ -97,6 +108,8 @@ def _on_geometric_levels(solver: Solver, with_corrector: bool = False) -> Callab
 SAMPLERS = {
     "ddpm": Sampler(_ddpm, default_steps=None, clips_x0_alone=True),
     "ddim": Sampler(_ddim, default_steps=50, follows_flow=True, clips_x0_alone=True),
+    "euler": Sampler(partial(_euler, eta=0.0), default_steps=30, follows_flow=True),
+    "euler-a": Sampler(partial(_euler, eta=1.0), default_steps=30),
     "dpmpp": Sampler(_on_karras_levels(solvers.dpmpp), default_steps=20, follows_flow=True),
     "dpmpp-sde": Sampler(_on_karras_levels(partial(solvers.dpmpp, eta=1.0)), default_steps=25),
     "unipc": Sampler(_on_karras_levels(solvers.unipc), default_steps=15, follows_flow=True),

@@ -55,11 +55,16 @@ def ddim(schedule: Schedule, timesteps: Floats, eta: float = 0.0, then: NoiseLev
     )
 
 
+def euler(schedule: Schedule, timesteps: Floats, eta: float = 0.0) -> Table:
+    """Euler's method in σ (Karras et al. 2022, algorithm 1). `eta` = 1 is its ancestral form."""
+    return _exponential_step(schedule, timesteps, _first_order_weights(schedule, timesteps, eta)[:, None], eta)
+
+
 def dpmpp(schedule: Schedule, timesteps: Floats, eta: float = 0.0) -> Table:
     """DPM-Solver++ 2M (Lu et al. 2022): x₀ is extrapolated linearly in log σ. `eta` = 1 solves the reverse SDE."""
     sigmas = schedule.sigma(timesteps)
     weights = np.zeros((len(sigmas), 2))
-    weights[:, 0] = 1 - (NoiseLevel(sigmas).following().sigma / sigmas) ** (1 + eta)
+    weights[:, 0] = _first_order_weights(schedule, timesteps, eta)
     strides = -np.diff(np.log(sigmas))
     lean = weights[1:-1, 0] * strides[1:] / strides[:-1] / 2
     weights[1:-1] += np.outer(lean, [1, -1])
@@ -104,6 +109,11 @@ def pc(schedule: Schedule, timesteps: Floats) -> Table:
         _euler_maruyama_step(schedule, now, then),
     )
     return _diffuse(schedule, timesteps, *np.where(then.sigma == now.sigma, corrector, predictor))
+
+
+def _first_order_weights(schedule: Schedule, timesteps: Floats, eta: float) -> Floats:
+    now = schedule.level(timesteps)
+    return 1 - (now.following().sigma / now.sigma) ** (1 + eta)
 
 
 def _exponential_step(schedule: Schedule, timesteps: Floats, weights: Floats, eta: float = 0.0) -> Table:

@@ -1,6 +1,6 @@
 """A sampler as data: for each network evaluation, a noise level and the coefficients of one step."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 import numpy as np
@@ -38,6 +38,7 @@ class Table:
     estimates: NDArray[np.float32]  # (steps, depth)
     # A fitted table mixes by frequency band instead: once before the first evaluation, then after each.
     mixes: tuple[BandMix, ...] = field(default=(), repr=False)
+    start_scale: float = 1.0  # Of the starting noise.
 
     def __len__(self) -> int:
         return len(self.timesteps)
@@ -72,7 +73,7 @@ def clipped(table: Table, bound: float) -> Table:
     columns[:, Column.KEEP] += share
     columns[:, Column.EPSILON] = 0
     estimates[:, 0] -= share * columns[:, Column.A]
-    return Table(table.timesteps, columns, estimates)
+    return replace(table, columns=columns, estimates=estimates)
 
 
 def resampled(schedule: Schedule, table: Table, visits: int) -> Table:

@@ -13,6 +13,8 @@ KARRAS_RHO = 12  # The paper's 7 suits picture quality alone; 12 follows the exa
 def top(schedule: Schedule, steps: int) -> float:
     """The noisiest timestep from which `steps` steps still reach a picture."""
     alone = steps == 1 and schedule.prediction_type == "epsilon"
+    if schedule.score_network and not alone:  # Its top level is as low as its large pictures allow.
+        return schedule.last
     return float(np.floor(schedule.timestep(HIGHEST_SIGMA_OF_ONE_STEP if alone else HIGHEST_SIGMA)))
 
 
@@ -44,6 +46,22 @@ def as_diffusers(schedule: Schedule, steps: int) -> Floats | None:
         return np.linspace(0, schedule.last, steps).round()[::-1].copy()
     first = stride - 1 if schedule.timestep_spacing == "trailing" else schedule.steps_offset
     return np.arange(first, float(length), stride)[::-1].copy()
+
+
+def as_diffusers_euler(schedule: Schedule, steps: int) -> Floats | None:
+    """The timesteps of diffusers' Euler schedulers, wherever they start from enough noise, and not from too much."""
+    length = schedule.num_train_timesteps
+    if schedule.timestep_spacing == "linspace":
+        timesteps = np.linspace(0, schedule.last, steps)[::-1].copy()
+    elif schedule.timestep_spacing == "trailing":
+        timesteps = (length - np.arange(steps) * (length / steps)).round() - 1
+    elif length % steps > length // 10:  # Its whole strides would leave out the top of the chain.
+        return None
+    else:
+        timesteps = np.arange(steps - 1.0, -1, -1) * (length // steps) + schedule.steps_offset
+    is_too_noisy = schedule.prediction_type == "epsilon" and schedule.sigma(timesteps[0]) > HIGHEST_SIGMA
+    is_sound = length // 2 <= timesteps[0] <= schedule.last and not is_too_noisy and not schedule.exploding
+    return timesteps if is_sound else None
 
 
 def on_chain(schedule: Schedule, timesteps: Floats) -> Floats:
