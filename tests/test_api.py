@@ -94,7 +94,7 @@ def test_labels_and_guidance_change_the_picture(client):
         ({"n": True}, 422, "n=True"),
         ({"seed": -1}, 422, "seed=-1 must be a whole number from 0 to 4294967295"),
         ({"steps": 1001}, 422, "steps=1001 must be from 1 to 1000"),
-        ({"sampler": "euler"}, 422, "sampler='euler' is not offered by tiny; choose from 'ddpm'"),
+        ({"sampler": "heun"}, 422, "sampler='heun' is not offered by tiny; choose from 'ddpm'"),
         ({"sampler": "fitted"}, 422, "not offered"),
         ({"sampler": "unipc", "eta": 1}, 422, "'ddim' only"),
         ({"model": "nope"}, 422, "'tiny'"),

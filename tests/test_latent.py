@@ -100,18 +100,16 @@ def test_what_an_edit_keeps_comes_back_exactly(model):
     assert (np.asarray(last) == PICTURE)[~MASK].all()
 
 
-def test_a_preview_needs_no_decoding_and_follows_the_picture(latent):
-    checkpoint = checkpoints.load(str(latent))
-    codec = Pipeline.untuned(checkpoint).codec
-    states = torch.randn(64, 3, 2, 2, generator=torch.Generator().manual_seed(1))
-    states = states.repeat_interleave(4, 2).repeat_interleave(4, 3)
-    pictures = codec.decode(states).pixels.astype(float).reshape(64, 8, 2, 8, 2, 3).mean(axis=(2, 4))
+def test_a_preview_needs_no_decoding_and_is_exact_for_a_linear_decoder(tmp_path):
+    models.save_latent(tmp_path, **AUTOENCODERS["kl"], scaling_factor=1)
+    checkpoint = checkpoints.load(str(tmp_path))
+    linear = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), torch.nn.Upsample(scale_factor=2))
+    checkpoint.autoencoder.decoder = linear.requires_grad_(False)
+    codec, states = Pipeline.untuned(checkpoint).codec, torch.randn(2, 3, 8, 8)
+    pictures = codec.decode(states).pixels
     codec.preview(states)
     checkpoint.autoencoder.decoder = None
-    previews = codec.preview(states)
-    assert previews.shape == (64, 16, 16, 3)
-    for channel in range(3):
-        assert np.corrcoef(previews[:, ::2, ::2, channel].ravel(), pictures[..., channel].ravel())[0, 1] > 0.3
+    assert np.abs(codec.preview(states).astype(int) - pictures).max() <= 1 < pictures.std()
 
 
 def test_nan_in_a_state_is_not_quantised_into_a_picture(latent):
