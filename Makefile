@@ -49,7 +49,7 @@ benchmark-tools: install .venv/.dev
 	@echo "Installing into .venv; torch is large, so the first time takes a few minutes."
 	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	@$(BIN)/pip install --quiet 'pip>=25.1'
-	@$(INSTALL) --editable .
+	@$(INSTALL) --editable '.[text]'
 	@touch $@
 
 .venv/.dev: .venv/.runtime

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING, Any
 from denoised.errors import UserError
 
 if TYPE_CHECKING:
-    from denoised.library import Model, load
+    from denoised.library import Model, Withheld, load
 
-__all__ = ["Model", "UserError", "load"]
+__all__ = ["Model", "UserError", "Withheld", "load"]
 
 
 def __getattr__(name: str) -> Any:

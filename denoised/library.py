@@ -18,7 +18,7 @@ from denoised.errors import UserError
 from denoised.jobs import edit_inputs
 from denoised.jobs.card import Card
 from denoised.jobs.request import EditRequest, GenerateRequest, ResolvedRequest
-from denoised.jobs.resolving import choose_card, resolve
+from denoised.jobs.resolving import at_size, choose_card, resolve
 from denoised.jobs.validation import validate
 from denoised.model.cards import cards_of
 from denoised.model.codec import Decoded
@@ -46,6 +46,15 @@ def load(
     settings = read_settings(device=device and str(device), precision=precision, compile=compile)
     spec = parse_model(os.fspath(model))
     return Model(spec.name, load_pipeline(spec.source, settings))
+
+
+class Withheld(UserError):
+    """The model's safety checker objects to some pictures. `images` has the others, and None for those."""
+
+    def __init__(self, images: list[Image.Image | None]) -> None:
+        self.images = images
+        count = sum(image is None for image in images)
+        super().__init__(f"the model's safety checker has withheld {count} of {len(images)} pictures")
 
 
 class _Work(NamedTuple):
@@ -76,7 +85,7 @@ class Model:
 
     @property
     def noise_shape(self) -> tuple[int, int, int]:
-        """Of one image's starting noise."""
+        """Of one image's starting noise, at the model's own size."""
         return self._pipeline.codec.state_shape
 
     def generate(self, *, noise: Noise | None = None, **fields: Any) -> list[Image.Image]:
@@ -109,16 +118,17 @@ class Model:
     ) -> _Work:
         if image is None and mask is not None:
             raise UserError("a mask needs an image")
-        start = None if noise is None else self._checked_noise(noise)
-        if start is not None and fields.get("n") is None:
-            fields = fields | {"n": len(start)}
         asked = validate(GenerateRequest if image is None else EditRequest, fields)
-        if start is not None and asked.n != len(start):
-            raise UserError(f"n={asked.n}, but noise is for {len(start)} images; leave n out")
         card, inputs = choose_card(self._cards, asked, None), dict[str, bytes]()
+        sized = at_size(card, asked)
+        start = None if noise is None else self._checked_noise(noise, sized)
+        if start is not None:
+            if asked.n not in (None, len(start)):
+                raise UserError(f"n={asked.n}, but noise is for {len(start)} images; leave n out")
+            asked = validate(type(asked), fields | {"n": len(start)})
         if image is not None and isinstance(asked, EditRequest):
             mask_file = None if mask is None else _as_file(mask, "mask")
-            inputs, asked.repaint = edit_inputs.prepare(_as_file(image, "image"), mask_file, asked.repaint, card)
+            inputs, asked.repaint = edit_inputs.prepare(_as_file(image, "image"), mask_file, asked.repaint, sized)
         if start is not None and asked.seed is None:
             return self._from_noise_alone(asked, card, inputs, start)
         request = resolve(asked, card)
@@ -134,17 +144,19 @@ class Model:
         seeds = [zlib.crc32(each.numpy().tobytes()) for each in noise]  # For a sampler that adds further noise.
         return _Work(request, replace(recipe, conditions=recipe.conditions[:1]), seeds, noise)
 
-    def _checked_noise(self, noise: Noise) -> Tensor:
+    def _checked_noise(self, noise: Noise, sized: Card) -> Tensor:
+        stride = self._pipeline.checkpoint.stride
+        shape = (self.noise_shape[0], sized.height // stride, sized.width // stride)
         if not isinstance(noise, Tensor | np.ndarray):
             raise UserError(f"noise must be a tensor or an array, not {type(noise).__name__}")
         given = torch.from_numpy(noise.copy()) if isinstance(noise, np.ndarray) else noise.detach()
         tensor = given.cpu().float().contiguous().clone()  # The caller may change theirs during a trajectory.
-        if tensor.shape[-3:] != self.noise_shape or tensor.dim() > 4:
-            wanted = ", ".join(map(str, self.noise_shape))
+        if tensor.shape[-3:] != shape or tensor.dim() > 4:
+            wanted = ", ".join(map(str, shape))
             raise UserError(f"noise has the shape {tuple(tensor.shape)}, and must have (n, {wanted})")
         if not tensor.isfinite().all():
             raise UserError("noise holds NaN or infinity")
-        return tensor.view(-1, *self.noise_shape)
+        return tensor.view(-1, *shape)
 
     def _draw(self, work: _Work) -> list[Image.Image]:
         with work.progress_bar() as bar:
@@ -166,13 +178,15 @@ class Model:
         if not all(decoded.finite):
             index = decoded.finite.index(False)
             raise UserError(explain_not_finite(index, work.seeds[index]))
-        if work.noise is not None:
-            return [png.image_of(pixels) for pixels in decoded.pixels]
         records = work.request.records(range(work.request.n), self._pipeline.precision, self._pipeline.device.type)
-        return [
-            png.saving_record(png.image_of(pixels, record))
+        images = [
+            png.saving_record(png.image_of(pixels, record)) if work.noise is None else png.image_of(pixels)
             for pixels, record in zip(decoded.pixels, records, strict=True)
         ]
+        withheld = [self._pipeline.withholds(pixels) for pixels in decoded.pixels]
+        if any(withheld):
+            raise Withheld([None if hidden else image for image, hidden in zip(images, withheld, strict=True)])
+        return images
 
 
 def _as_file(picture: PictureLike, name: str) -> reading.Source:

@@ -8,6 +8,7 @@ import os
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
+from urllib.parse import parse_qsl
 
 from pydantic import BeforeValidator, ByteSize, Field, PositiveFloat, PositiveInt, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
@@ -143,12 +144,21 @@ class ModelSpec(NamedTuple):
 
 def parse_model(spec: str) -> ModelSpec:
     """`name=M`, or `M` named by its last path component."""
-    name, equals, source = spec.partition("=")
-    if equals and name and "/" not in name and not Path(spec).exists():
-        return ModelSpec(name, source)
-    folder = Path(spec).expanduser()
-    name = Path(os.path.abspath(folder)).name if folder.exists() else Path(spec.partition("@")[0]).name  # noqa: PTH100
+    bare, _ = split_options(spec)
+    name, equals, _ = bare.partition("=")
+    if equals and name and "/" not in name and not Path(bare).exists():
+        return ModelSpec(name, spec.removeprefix(f"{name}="))
+    folder = Path(bare).expanduser()
+    name = Path(os.path.abspath(folder)).name if folder.exists() else Path(bare.partition("@")[0]).name  # noqa: PTH100
     return ModelSpec(name, spec)
+
+
+def split_options(source: str) -> tuple[str, dict[str, str]]:
+    """`M?steps=4&guidance=1` as M and those options."""
+    bare, mark, query = source.rpartition("?")
+    if not mark or "=" not in query or Path(source).expanduser().exists():
+        return source, {}
+    return bare, dict(parse_qsl(query, keep_blank_values=True))
 
 
 def parse_models(specs: list[str]) -> list[ModelSpec]:

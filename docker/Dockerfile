@@ -31,7 +31,8 @@ RUN pip download --constraint constraints.txt --no-deps --dest /tmp/torch \
         ${TORCH_INDEX_URL:+--extra-index-url "$TORCH_INDEX_URL"} /tmp/torch/*.whl \
     && rm -r /tmp/torch
 COPY pyproject.toml ./
-RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" \
+RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; \
+        print(*project['dependencies'], *project['optional-dependencies']['text'], sep='\n')" \
         > requirements.txt \
     && pip install --constraint constraints.txt --requirement requirements.txt
 COPY README.md LICENSE ./

@@ -102,6 +102,15 @@ def latent(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    from tests import text_models
+
+    folder = tmp_path_factory.mktemp("models") / "text"
+    text_models.save(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def large(tmp_path_factory):
     """512×512, for a worker with a trivial network."""
     from tests import models

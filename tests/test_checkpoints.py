@@ -262,7 +262,7 @@ def scheduler_config(name, **settings):
         (SCHEDULE, {"thresholding": True}, "asks for dynamic thresholding"),
         ("unet/config.json", {"sample_size": None}, "does not say what size it draws"),
         ("model_index.json", {"transformer": ["diffusers", "FluxTransformer2DModel"]}, "a transformer, Flux"),
-        ("model_index.json", {"tokenizer": ["transformers", "CLIPTokenizer"]}, "takes a text prompt"),
+        ("model_index.json", {"tokenizer": ["transformers", "CLIPTokenizer"]}, "takes a text prompt and draws pixels"),
     ],
 )
 def test_another_kind_of_model_is_refused_before_its_weights_are_fetched(folder, from_hub, file, changes, words):

@@ -68,7 +68,7 @@ def test_edits_and_errors(client, tmp_path):
     (tmp_path / "in.png").write_bytes(file_of(quarters(8)))
     generate(client, tmp_path / "out", "--image", tmp_path / "in.png", "--strength", 0, "--seed", 1)
     assert (png.decode((tmp_path / "out/1.png").read_bytes()) == png.decode(file_of(quarters(8)))).all()
-    assert "sampler='euler'" in generate(client, tmp_path / "bad", "--sampler", "euler").stderr
+    assert "sampler='heun'" in generate(client, tmp_path / "bad", "--sampler", "heun").stderr
     assert not (tmp_path / "bad").exists()
 
 

@@ -13,7 +13,7 @@ import denoised
 from denoised.jobs.request import FITTED
 from denoised.model.sampling.samplers import SAMPLERS
 from denoised.pictures import png
-from tests import models, simulated_cuda
+from tests import models, simulated_cuda, text_models
 from tests.forking import ForkingDeployment
 from tests.pictures import file_of, pixels
 from tests.simulated_cuda import BREACH, Machine
@@ -128,6 +128,20 @@ def test_a_latent_model_draws_previews_and_edits(latent):
         [masked] = model.edit(file_of(picture), file_of(left), steps=2)
     assert preview.size == (16, 16) and alone.tobytes() == together[2].tobytes()
     assert (np.asarray(masked) == picture)[~left].all()
+
+
+@pytest.mark.parametrize("family", ["inpainting", "sdxl"])
+def test_a_text_model_draws_and_edits_at_its_own_size_and_another(tmp_path, family):
+    text_models.save(tmp_path, family, checked=True)
+    left = np.tile(np.arange(8) < 3, (8, 1))
+    with simulated_cuda.simulate():
+        model = denoised.load(tmp_path)
+        assert "bf16 on cuda:0" in repr(model)
+        for width in (16, 24):
+            fields = {"prompt": "a fox", "steps": 2, "width": width}
+            assert model.generate(seed=1, **fields)[0].tobytes() == model.generate(n=2, seed=0, **fields)[1].tobytes()
+        [masked] = model.edit(file_of(PICTURE), file_of(left), prompt="a fox", steps=2, resample=1, width=8, height=8)
+    assert (np.asarray(masked) == PICTURE)[~left].all()
 
 
 def test_ncsnpp_runs_in_a_graph(tmp_path):

@@ -16,6 +16,7 @@ from denoised.worker.engine import Engine
 from denoised.worker.reports import make_draft
 from denoised.worker.scheduler import Scheduler, claim_limits
 from denoised.worker.task import MALFORMED, Task
+from denoised.worker.turns import Turns
 from tests.pictures import file_of, quarters
 
 
@@ -124,6 +125,20 @@ def test_a_task_waits_while_its_pictures_are_not_delivered(pipeline, monkeypatch
         engine.turn()
     assert (len(held_up.decoded), len(other.decoded)) == (6, 1)
     assert len(make_draft(held_up, pipeline, 60).images) == 6 and engine.scheduler.has_work
+
+
+def test_a_small_models_job_waits_for_one_turn_of_a_large_model():
+    turns, seconds, order = Turns(), {"large": 2, "small": 0.3}, []
+    for waiting in [["large"]] * 5 + [["large", "small"]] * 16:
+        order.append(turns.next_of(waiting))
+        turns.charge(order[-1], seconds[order[-1]])
+    assert order[5:] == (["small"] * 7 + ["large"]) * 2
+
+
+def test_a_latent_model_takes_one_stage_in_a_turn(latent):
+    engine, job = engine_with(Pipeline.untuned(checkpoints.load(str(latent))), {"n": 2, "steps": 1})
+    stages = [(engine.turn(), job.images_left, len(job.decoded)) for _ in range(4)]
+    assert stages == [(False, 2, 0), (False, 0, 0), (True, 0, 1), (True, 0, 2)]
 
 
 @pytest.mark.parametrize("misfit", [{"fingerprint": "other"}, {"steps": 2000}, {"strength": 1}, {"label_pin": "1:a"}])

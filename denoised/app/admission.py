@@ -16,6 +16,7 @@ from denoised.jobs.job import StoredJob
 from denoised.jobs.options import JobOptions
 from denoised.jobs.place import Place
 from denoised.jobs.request import ResolvedRequest
+from denoised.jobs.resolving import at_size
 from denoised.jobs.webhook_target import Target, check_url
 from denoised.queue.api import Idempotency, Limits, NewJob, Refused
 from denoised.queue.scripts import OutOfMemory
@@ -64,7 +65,9 @@ async def admit(
         request=request,
         card=card,
         store=service.storage.store.id,
-        keep_seconds=_keep_seconds(service, options, _brief_seconds(request, card) if briefly else None),
+        keep_seconds=_keep_seconds(
+            service, options, _brief_seconds(request, at_size(card, request)) if briefly else None
+        ),
         idempotency=idempotency,
         metadata=options.metadata_json,
         webhook=webhook,

@@ -9,6 +9,7 @@ from contextlib import asynccontextmanager, suppress
 from fastapi import Request
 
 from denoised.app.access import Access
+from denoised.app.prompt_checks import PromptChecker
 from denoised.app.upkeep import Upkeep
 from denoised.jobs.card import Card
 from denoised.jobs.job import StoredJob
@@ -30,6 +31,7 @@ class Service:
         self.settings, self.access, connection = settings, Access(settings), Connection(settings)
         self.queue, self.storage = ApiQueue(connection), Storage(connection)
         self.changes, self.upkeep = Changes(self.queue.redis), Upkeep(connection, self.storage, self.access)
+        self.prompts = PromptChecker(self.queue)
         connection.check_at_start()
         first_model = parse_model(settings.models[0]).name if "models" in settings.model_fields_set else None
         self.default_model = settings.default_model or first_model

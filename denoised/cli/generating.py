@@ -15,7 +15,16 @@ Upload = Annotated[Path | None, typer.Option(exists=True, dir_okay=False, rich_h
 
 def generate(
     out: Annotated[Path, typer.Option(help="Gets <seed>.png files. Run again, only what is missing is drawn.")],
-    n: Annotated[int, typer.Option("-n", "--n", min=1, max=10**8, help="How many pictures.")] = 1,
+    n: Annotated[
+        int | None,
+        typer.Option(
+            "-n", "--n", min=1, max=10**8, help="How many pictures.", show_default="1, or one for each prompt"
+        ),
+    ] = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="A prompt on each line. The pictures take them in turn."),
+    ] = None,
     seed: Annotated[
         int | None,
         typer.Option(help="The first of N seeds. Independent sets need seeds at least N apart.", show_default="random"),
@@ -33,6 +42,10 @@ def generate(
     label: Text = None,
     label_pin: Annotated[str | None, typer.Option(hidden=True)] = None,
     guidance: Number = None,
+    prompt: Text = None,
+    negative_prompt: Text = None,
+    width: Count = None,
+    height: Count = None,
     image: Upload = None,
     mask: Upload = None,
     strength: Number = None,
@@ -42,6 +55,7 @@ def generate(
     """Fill a folder with pictures from a running service."""
     flags = dict(locals())
     from denoised.client.connection import Connection
+    from denoised.client.picture_set import read_prompts
     from denoised.client.set_builder import SetBuilder
     from denoised.jobs.request import EditRequest
 
@@ -49,5 +63,7 @@ def generate(
     uploads = {name: path.read_bytes() for name, path in (("image", image), ("mask", mask)) if path}
     for number in (signal.SIGINT, signal.SIGTERM):  # Either cancels the jobs on the way out.
         signal.signal(number, signal.default_int_handler)
-    drawn = SetBuilder(Connection(url, key), uploads).fill(out, n, fields, balanced)
+    lines = read_prompts(prompts) if prompts else []
+    n = n or len(lines) or 1
+    drawn = SetBuilder(Connection(url, key), uploads).fill(out, n, fields, balanced, lines)
     print(f"{out} holds the {n:,} pictures; {drawn:,} are new")

@@ -42,28 +42,43 @@ class SetBuilder:
     def __init__(self, connection: Connection, uploads: dict[str, bytes]) -> None:
         self._connection, self._uploads = connection, uploads
         self._failures: list[str] = []
+        self._withheld: list[int] = []  # Seeds.
 
-    def fill(self, folder: Path, n: int, fields: Document, balanced: bool) -> int:
+    def fill(self, folder: Path, n: int, fields: Document, balanced: bool, prompts: list[str]) -> int:
         """Returns how many pictures were missing."""
         if earlier := read_manifest(folder):
             fields = earlier.request | {"seed": earlier.seed} | fields
-            balanced = balanced or bool(earlier.class_folders)
-        trial = self._submit(fields | {"n": 1})  # The server checks the request and resolves its defaults.
+            balanced, prompts = balanced or bool(earlier.class_folders), prompts or earlier.prompts
+        if prompts and "prompt" in fields:
+            raise UserError(
+                "a set has either one --prompt or a file of --prompts; leave one out, or choose another --out"
+            )
+        # The server checks the request and resolves its defaults.
+        trial = self._submit(fields | {"n": 1} | ({"prompt": prompts[0]} if prompts else {}))
         self._delete(trial)
-        manifest = self._manifest(trial["request"], n, balanced)
+        manifest = self._manifest(trial["request"], n, balanced, prompts)
         with locked(folder, "another `denoised generate` is filling it"):
             picture_set = open_set(folder, manifest)
             missing = sum(count for _, count in picture_set.missing(n))
-            size = _job_size(self._card(manifest.request), trial["progress"]["total"], missing)
+            size = 1 if prompts else _job_size(self._card(manifest.request), trial["progress"]["total"], missing)
             with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as bar:
                 task = bar.add_task("drawing", total=n, completed=n - missing)
-                self._run_jobs(picture_set, size, partial(bar.advance, task))
+                try:
+                    self._run_jobs(picture_set, size, partial(bar.advance, task))
+                finally:
+                    picture_set.write_captions()
         if self._failures:
             raise UserError(f"all but {len(self._failures)} are drawn; {self._failures[0]}")
+        if self._withheld:
+            count, seed = len(self._withheld), min(self._withheld)
+            raise UserError(
+                f"all but {count} are drawn; the model's safety checker withheld those, from seed {seed} on"
+            )
         return missing
 
-    def _manifest(self, resolved: Document, n: int, balanced: bool) -> Manifest:
-        request = {name: value for name, value in resolved.items() if name not in ("n", "seed")}
+    def _manifest(self, resolved: Document, n: int, balanced: bool, prompts: list[str]) -> Manifest:
+        varying = ("n", "seed", "prompt") if prompts else ("n", "seed")
+        request = {name: value for name, value in resolved.items() if name not in varying}
         card = self._card(request)
         if balanced and ("label" in request or not card["classes"]):
             raise UserError("--balanced needs a model with classes, and no --label")
@@ -76,6 +91,7 @@ class SetBuilder:
             request=request,
             seed=resolved["seed"],
             n=n,
+            prompts=prompts,
             class_folders=[folder_name(name) for name in card["classes"]] if balanced else [],
             uploads={name: hashlib.sha256(file).hexdigest() for name, file in self._uploads.items()},
         )
@@ -106,13 +122,20 @@ class SetBuilder:
 
         outcome = None
         while outcome is None:  # Again if the server has lost the job.
-            job = self._submit(picture_set.manifest.request | {"seed": seed, "n": count})
+            job = self._submit_part(picture_set.manifest, seed, count)
             try:
                 outcome = self._await_end(job, show)
-                if outcome and outcome["status"] == "succeeded" and not self._save(job, picture_set):
+                if (
+                    outcome
+                    and outcome["status"] == "succeeded"
+                    and outcome["images"]
+                    and not self._save(job, picture_set)
+                ):
                     outcome = None
             finally:
                 self._delete(job)
+        for index in outcome["withheld"]:
+            self._withheld.append(outcome["seeds"][index])
         if outcome["status"] == "canceled":
             raise UserError("someone else cancelled one of the jobs")
         if outcome["status"] == "failed":
@@ -151,6 +174,14 @@ class SetBuilder:
             for member in archive.namelist():
                 write_whole(picture_set.path_of(int(Path(member).stem)), archive.read(member))
         return response.is_success
+
+    def _submit_part(self, manifest: Manifest, seed: int, count: int) -> Document:
+        try:
+            return self._submit(manifest.request_for(seed, count))
+        except UserError as error:
+            if manifest.prompts:
+                raise UserError(f"{manifest.prompt_of(seed)!r:.60}: {error}") from error
+            raise
 
     def _submit(self, fields: Document) -> Document:
         post = partial(self._connection.send, "POST", headers={"Idempotency-Key": secrets.token_hex(16)})

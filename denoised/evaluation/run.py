@@ -65,6 +65,8 @@ def evaluate(
     Figures are measured on the test split, if the data has one; neighbours come from the training split.
     """
     model = pipeline.checkpoint
+    if model.text_encoder:
+        raise UserError("evaluating a text model is not implemented")
     if images and model.autoencoder:
         raise UserError("a latent model gives pictures no likelihood; --images 0 skips it")
     if count:

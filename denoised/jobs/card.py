@@ -14,6 +14,14 @@ class StepRange(BaseModel):
     max: int
 
 
+class SideRange(BaseModel):
+    """What `width` and `height` may each be: a multiple of `stride`, within these."""
+
+    stride: int
+    min: int
+    max: int
+
+
 class Fitted(BaseModel):
     """The cases for which a table was fitted."""
 
@@ -45,6 +53,9 @@ class Card(BaseModel):
     channels: int
     bit_depth: int
     value_range: tuple[float, float] | None
+    sides: SideRange | None = Field(None, description="Null for a model that draws at its one size.")
+    prompt_tokens: int | None = Field(None, description="With the marks at either end. Null if it takes no text.")
+    checks_safety: bool = Field(False, description="Whether a safety checker may withhold its pictures.")
     classes: list[str]
     samplers: list[str]
     steps: dict[str, StepRange]

@@ -33,6 +33,7 @@ def document(root_path: str, job: StoredJob) -> Job:
                 for i, ready in enumerate(job.ready)
                 if ready == "1"
             ],
+            "withheld": [i for i, ready in enumerate(job.ready) if ready == "2"],
             "seeds": [job.seed_of(i) for i in range(len(job.ready))],
             "grid_columns": png.columns_for(len(job.ready)),
             "urls": {name: url + path + token for name, path in links.items()},

@@ -41,7 +41,7 @@ class StoredJob(BaseModel):
     metadata: Json[dict[str, Any]] | None = None
     webhook: Delivery | None = None
     token: str
-    ready: str  # "1" or "0" for each image.
+    ready: str  # For each image: "0" until it is drawn, then "1", or "2" if it is withheld.
     done: int
     total: int
     attempts: int = 0
@@ -96,6 +96,7 @@ class Job(BaseModel):
     waiting_for: str | None = Field(description="What holds the job up, such as a worker that it needs.")
     attempts: int
     images: list[Image] = Field(description="The finished ones.")
+    withheld: list[int] = Field(description="The indices of those that the model's safety checker has withheld.")
     seeds: list[int] = Field(description="Of every image, finished or not.")
     grid_columns: int = Field(description="Of the preview, and of the grid of a job that succeeded.")
     urls: Links

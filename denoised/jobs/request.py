@@ -42,6 +42,8 @@ Seed = Annotated[int, Field(ge=0, le=SEEDS - 1), NotBoolean]
 Steps = Annotated[int, Field(ge=1, le=MAX_STEPS), NotBoolean]
 Share = Annotated[float, Field(ge=0, le=1), NotBoolean]
 Guidance = Annotated[float, Field(ge=0, le=30), NotBoolean]
+Side = Annotated[int, Field(ge=1, le=16_384), NotBoolean]
+Text = Annotated[str, Field(max_length=10_000)]
 Visits = Annotated[int, Field(ge=1, le=20), NotBoolean]
 
 
@@ -70,6 +72,10 @@ class GenerateRequest(BaseModel):
         None, description="`index:name`, from an earlier job: that `label` means that class, even after renaming."
     )
     guidance: Guidance | None = Field(None, description="The classifier-free guidance scale; 1 is none.")
+    prompt: Text | None = Field(None, description="What to draw, for a text model.")
+    negative_prompt: Text | None = Field(None, description="What guidance steers away from.")
+    width: Side | None = Field(None, description="For a latent model: one of its `sides`. Its own by default.")
+    height: Side | None = None
 
 
 class EditRequest(GenerateRequest):
@@ -98,6 +104,10 @@ class ResolvedRequest(BaseModel):
     label: str | None = _IF_IT_APPLIES
     label_pin: str | None = _IF_IT_APPLIES
     guidance: Guidance | None = _IF_IT_APPLIES
+    prompt: Text | None = _IF_IT_APPLIES
+    negative_prompt: Text | None = _IF_IT_APPLIES
+    width: Side | None = _IF_IT_APPLIES
+    height: Side | None = _IF_IT_APPLIES
     strength: Share | None = _IF_IT_APPLIES
     repaint: Repaint | None = _IF_IT_APPLIES
     resample: Visits | None = _IF_IT_APPLIES
@@ -121,6 +131,10 @@ class ResolvedRequest(BaseModel):
     @property
     def evaluations_per_image(self) -> int:
         return self.noise_levels * (self.resample or 1) * evaluations_per_step(self.guidance_scale)
+
+    def weight(self, own_width: int, own_height: int) -> float:
+        """What one of its evaluations costs, in those of its model's own size."""
+        return (self.width or own_width) * (self.height or own_height) / (own_width * own_height)
 
     def seed_of(self, index: int) -> int:
         return seed_of(self.seed, index)

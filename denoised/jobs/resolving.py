@@ -67,8 +67,41 @@ def resolve(request: GenerateRequest, card: Card) -> ResolvedRequest:
         eta=(request.eta or None),
         **_label_fields(request, card),
         guidance=guidance,
+        **_text_fields(request, card, guidance),
+        **_size_fields(request, card),
         **(_edit_fields(request, card, steps) if isinstance(request, EditRequest) else {}),
     )
+
+
+def at_size(card: Card, request: GenerateRequest | ResolvedRequest) -> Card:
+    """The card as it would be if the model's own size were the request's."""
+    size = _size_fields(request, card)
+    return card.model_copy(update=size) if size else card
+
+
+def _size_fields(request: GenerateRequest | ResolvedRequest, card: Card) -> dict[str, Any]:
+    size = {"width": request.width or card.width, "height": request.height or card.height}
+    if card.sides is None:
+        if size != {"width": card.width, "height": card.height}:
+            raise UserError(f"width and height cannot be chosen: {card.name} draws only at {card.width}×{card.height}")
+        return {}
+    for name, side in size.items():
+        if side % card.sides.stride or not card.sides.min <= side <= card.sides.max:
+            raise UserError(
+                f"{name}={side} must be a multiple of {card.sides.stride} from {card.sides.min} to {card.sides.max}"
+            )
+    return size
+
+
+def _text_fields(request: GenerateRequest, card: Card, guidance: float | None) -> dict[str, Any]:
+    if card.prompt_tokens is None:
+        if request.prompt or request.negative_prompt:
+            raise UserError(f"a prompt cannot be used: {card.name} takes no text")
+        return {}
+    negative = request.negative_prompt if request.negative_prompt and request.negative_prompt.strip() else None
+    if negative and guidance == 1:
+        raise UserError("negative_prompt acts through guidance, so it needs a guidance above 1")
+    return {"prompt": request.prompt or "", "negative_prompt": negative}
 
 
 def _pinned_table(request: GenerateRequest, card: Card) -> FittedTable | None:
@@ -120,7 +153,8 @@ def _why_not_fitted(request: GenerateRequest, card: Card, guidance: float | None
 
 def _guidance(request: GenerateRequest, card: Card) -> float | None:
     if card.defaults.guidance is not None:
-        return card.defaults.guidance if request.guidance is None else request.guidance
+        guidance = card.defaults.guidance if request.guidance is None else request.guidance
+        return max(guidance, 1.0) if card.prompt_tokens else guidance  # As in diffusers, less than 1 is none too.
     if request.guidance not in (None, 1):
         raise UserError(f"guidance={request.guidance} must be 1: {card.name} was not trained for guidance")
     return None

@@ -12,19 +12,19 @@ from denoised.jobs.request import EditRequest, GenerateRequest
 Fields = TypeVar("Fields", bound=GenerateRequest)
 
 _ADVICE = {
-    **dict.fromkeys(("prompt", "negative_prompt", "text", "inputs"), "the model takes no text"),
+    **dict.fromkeys(("text", "inputs"), "use prompt"),
     **dict.fromkeys(("num_images", "num_images_per_prompt", "num_outputs", "batch_size", "count"), "use n"),
     **dict.fromkeys(("num_inference_steps", "num_steps"), "use steps"),
     **dict.fromkeys(("guidance_scale", "cfg_scale"), "use guidance"),
     **dict.fromkeys(("class", "class_label", "class_labels"), "use label"),
-    **dict.fromkeys(("width", "height", "size"), "a model draws at the one size in GET /v1/models"),
+    "size": "use width and height",
     **dict.fromkeys(("image", "mask", *EditRequest.model_fields.keys() - GenerateRequest.model_fields), "see /v1/edit"),
     **dict.fromkeys(("meta", "tags", "user_data"), "use metadata"),
     **dict.fromkeys(("callback", "callback_url"), "use webhook"),
     "scheduler": "use sampler",
     "generator": "use seed",
 }
-_NOT_QUOTED = ("metadata", "webhook")  # They may be long, or secret.
+_NOT_QUOTED = ("metadata", "webhook", "prompt", "negative_prompt")  # They may be long, or secret.
 
 
 def validate(kind: type[Fields], fields: Mapping[str, Any]) -> Fields:
@@ -52,6 +52,8 @@ def _range_of(name: str) -> str | None:
     schema = EditRequest.model_json_schema()["properties"].get(name, {}).get("anyOf", [{}])[0]
     if name == "steps":
         return "must be a whole number from 1 to the sampler's most, which GET /v1/models shows"
+    if name in ("width", "height"):
+        return "must be a whole number that the model's `sides` allow, which GET /v1/models shows"
     if "maximum" not in schema:
         return None
     kind = "a whole number" if schema["type"] == "integer" else "a number"

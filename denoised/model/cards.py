@@ -1,10 +1,13 @@
 """Describe a loaded model to the API."""
 
-from denoised.jobs.card import Card, Defaults, Fitted, FittedTable
+from denoised.jobs.card import Card, Defaults, Fitted, FittedTable, SideRange
+from denoised.model.checkpoints import Checkpoint
 from denoised.model.pipeline import Pipeline
 from denoised.model.sampling.first_version import FirstSamplerSet
 from denoised.model.sampling.sampler_set import SamplerSet
 from denoised.model.sampling.samplers import follows_flow
+
+MOST_ENLARGEMENT = 2  # Of a side. Far past its training size, a model repeats its subject.
 
 
 def cards_of(name: str, pipeline: Pipeline) -> list[Card]:
@@ -37,6 +40,9 @@ def card_of(name: str, samplers: SamplerSet) -> Card:
         samplers=list(steps),
         steps=steps,
         unsafe_samplers=unsafe,
+        sides=_sides(checkpoint),
+        prompt_tokens=checkpoint.text_encoder.tokens if checkpoint.text_encoder else None,
+        checks_safety=checkpoint.safety_checker is not None,
         fitted=fitted,
         is_earlier=isinstance(samplers, FirstSamplerSet),
         calibrated_at=calibration.made_at if calibration else None,
@@ -48,6 +54,15 @@ def card_of(name: str, samplers: SamplerSet) -> Card:
             sampler=samplers.default_sampler,
             steps=steps[samplers.default_sampler].default,
             general_sampler=samplers.general_sampler,
-            guidance=None if checkpoint.null_label is None else checkpoint.metadata.guidance,
+            guidance=checkpoint.metadata.guidance
+            if checkpoint.null_label is not None or checkpoint.text_encoder
+            else None,
         ),
     )
+
+
+def _sides(checkpoint: Checkpoint) -> SideRange | None:
+    if checkpoint.autoencoder is None:
+        return None
+    stride = checkpoint.stride * 2 ** (len(checkpoint.unet.config.block_out_channels) - 1)
+    return SideRange(stride=stride, min=stride, max=MOST_ENLARGEMENT * max(checkpoint.shape[1:]))

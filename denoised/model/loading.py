@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import torch
 
+from denoised.errors import UserError
 from denoised.model import checkpoints
 from denoised.model.calibration.flow_check import flow_is_safe
 from denoised.model.pipeline import Pipeline
@@ -11,7 +12,7 @@ from denoised.model.runtime import devices
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.sampling import fitted
 from denoised.model.sampling.sampler_set import SamplerSet
-from denoised.model.sampling.samplers import check_name
+from denoised.model.sampling.samplers import SAFE_SAMPLER, SAMPLERS, check_name
 from denoised.settings import Settings
 
 
@@ -27,6 +28,10 @@ def load_runner(source: str, settings: Settings) -> ModelRunner:
 
 def runner_for(checkpoint: checkpoints.Checkpoint, device: torch.device, settings: Settings) -> ModelRunner:
     check_name(checkpoint.metadata.sampler, "denoised.json", allow_fitted=False)
+    if steps := checkpoint.metadata.steps:
+        allowed = SAMPLERS[checkpoint.metadata.sampler or SAFE_SAMPLER].step_range(checkpoint.schedule)
+        if not allowed.min <= steps <= allowed.max:
+            raise UserError(f"the model's default steps={steps} must be from {allowed.min} to {allowed.max}")
     return ModelRunner(checkpoint, device, settings.precision, settings.compile)
 
 

@@ -3,6 +3,7 @@
 The worker's engine calls these stages a step at a time. Everything else calls `draw` or `trajectory`.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -16,6 +17,8 @@ from denoised.model.checkpoints import Checkpoint
 from denoised.model.codec import Codec, Decoded, PixelCodec
 from denoised.model.latent_codec import LatentCodec
 from denoised.model.networks.denoiser import Denoiser, plain
+from denoised.model.networks.text_unet import TextUNet
+from denoised.model.prompting import Prompter
 from denoised.model.sampling.first_version import first_sampler_sets
 from denoised.model.sampling.row import KeptPixels, Recipe, Row, begin
 from denoised.model.sampling.sampler_set import SamplerSet
@@ -57,17 +60,21 @@ class Pipeline:
         """The current version, then the earlier ones."""
         return {each.fingerprint: each for each in (self.samplers, *first_sampler_sets(self.samplers))}
 
+    @cached_property
+    def _prompter(self) -> Prompter | None:
+        unet, encoder = self.checkpoint.unet, self.checkpoint.text_encoder
+        return Prompter(unet, encoder.to(self.device), self.codec) if encoder and isinstance(unet, TextUNet) else None
+
     def prepare(self, request: ResolvedRequest, inputs: Mapping[str, bytes]) -> Recipe:
         """`inputs` are an edit's PNGs. Raises ValueError, KeyError or OSError if the request is not for this model."""
         samplers = self.samplers_by_fingerprint[request.fingerprint]
-        label = request.label_index(self.checkpoint.classes)
-        if label is not None and label >= len(self.checkpoint.classes):
-            raise ValueError(f"there is no class {label}")
-        recipe = self.recipe(_table(samplers, request), request.guidance_scale, None if label is None else [label])
-        if request.strength is None:
-            return recipe
-        source = png.decode(inputs["source"])
+        source = None if request.strength is None else png.decode(inputs["source"])
         mask = png.decode(inputs["mask"]) if request.repaint else None
+        recipe = self._conditioned(
+            Recipe(_table(samplers, request), guidance=request.guidance_scale), request, source, mask
+        )
+        if source is None:
+            return recipe
         return replace(
             recipe,
             source=self.codec.encode(source[None])[0],
@@ -76,21 +83,47 @@ class Pipeline:
             noise_salt=samplers.noise_salt(source),
         )
 
+    def _conditioned(
+        self, recipe: Recipe, request: ResolvedRequest, source: np.ndarray | None, mask: np.ndarray | None
+    ) -> Recipe:
+        checkpoint, stride = self.checkpoint, self.checkpoint.stride
+        channels, own_height, own_width = checkpoint.shape
+        height, width = request.height or own_height, request.width or own_width
+        state_shape = (checkpoint.state_shape[0], height // stride, width // stride)
+        if self._prompter:
+            texts = (request.prompt or "", request.negative_prompt)
+            wanted, avoided = self._prompter.prompts(*texts, recipe.is_guided, (channels, height, width), source, mask)
+            return replace(recipe, conditions=[wanted], unconditional=avoided, state_shape=state_shape)
+        label = request.label_index(checkpoint.classes)
+        if label is not None and label >= len(checkpoint.classes):
+            raise ValueError(f"there is no class {label}")
+        by_class = self.recipe(recipe.table, recipe.guidance, None if label is None else [label])
+        return replace(by_class, state_shape=state_shape)
+
     def recipe(self, table: Table, guidance: float | None = None, labels: Sequence[int] | None = None) -> Recipe:
-        """By default with the model's own guidance, and each of its classes in turn."""
-        return Recipe(
-            table,
-            conditions=labels or range(max(len(self.checkpoint.classes), 1)),
-            guidance=self.checkpoint.metadata.guidance if guidance is None else guidance,
-            unconditional=self.checkpoint.null_label or 0,
-        )
+        """By default with the model's own guidance, and each of its classes in turn or an empty prompt."""
+        recipe = Recipe(table, guidance=self.checkpoint.metadata.guidance if guidance is None else guidance)
+        if self._prompter:
+            wanted, avoided = self._prompter.prompts("", None, recipe.is_guided, self.checkpoint.shape)
+            return replace(recipe, conditions=[wanted], unconditional=avoided)
+        conditions = labels or range(max(len(self.checkpoint.classes), 1))
+        return replace(recipe, conditions=conditions, unconditional=self.checkpoint.null_label or 0)
 
     def begin(self, recipe: Recipe, seeds: Sequence[int], noise: Tensor | None = None) -> list[Row]:
-        return begin(recipe, seeds, self.codec.state_shape, self.device, noise)
+        return begin(recipe, seeds, recipe.state_shape or self.codec.state_shape, self.device, noise)
 
     def step(self, rows: Sequence[Row]) -> list[Row]:
-        """One step for each row, of whatever recipe, in one call of the denoiser."""
-        return step(self.denoiser, rows)
+        """One step for each row, of whatever recipe, in one call of the denoiser for each size."""
+        stepped = list(rows)
+        for places in places_by_shape([row.x for row in rows]):
+            for place, row in zip(places, step(self.denoiser, [rows[place] for place in places]), strict=True):
+                stepped[place] = row
+        return stepped
+
+    def withholds(self, pixels: np.ndarray) -> bool:
+        """Whether the model's safety checker, if it has one, objects to this picture."""
+        checker = self.checkpoint.safety_checker
+        return checker is not None and checker.to(self.device).withholds(pixels)
 
     def trajectory(self, rows: Sequence[Row], progress: Progress | None = None) -> Iterator[list[Row]]:
         """Rows of one recipe after each of their steps. They may be more than a batch."""
@@ -138,6 +171,14 @@ class Pipeline:
 
     def _rows_per_batch(self, recipe: Recipe) -> int:
         return max(self.batch // evaluations_per_step(recipe.guidance), 1)
+
+
+def places_by_shape(states: Sequence[Tensor]) -> list[list[int]]:
+    """The positions of those that can be stacked together."""
+    places: defaultdict[torch.Size, list[int]] = defaultdict(list)
+    for place, state in enumerate(states):
+        places[state.shape].append(place)
+    return list(places.values())
 
 
 def _kept_pixels(source: np.ndarray, mask: np.ndarray | None, request: ResolvedRequest) -> KeptPixels | None:

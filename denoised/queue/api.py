@@ -23,6 +23,7 @@ from denoised.jobs.card import Card, merged
 from denoised.jobs.job import StoredJob
 from denoised.jobs.place import REDIS_STORE, Place, parse_places
 from denoised.jobs.request import ResolvedRequest
+from denoised.jobs.resolving import at_size
 from denoised.queue import layout, scripts
 from denoised.queue.connection import Connection
 
@@ -114,7 +115,7 @@ class ApiQueue:
             "submit",
             job=_fields_of(job),
             inputs={name: str(place) for name, place in job.inputs.items()},
-            image_bytes=job.request.n * job.card.png_bytes,
+            image_bytes=job.request.n * at_size(job.card, job.request).png_bytes,
             limits=scripts.without_none(limits._asdict()),
         )
         if outcome != b"accepted":
@@ -169,6 +170,10 @@ class ApiQueue:
                 ranked.append(((workers > 0, not card.is_earlier, float(first_seen if workers else last_seen)), card))
         return [card for _, card in sorted(ranked, key=itemgetter(0), reverse=True)]
 
+    async def tokenizers(self, version: str) -> bytes | None:
+        """A JSON list of their files."""
+        return await self._run("tokenizers", version=version)
+
     async def statistics(self) -> dict[str, Any]:
         return json.loads((await self._run("statistics")).decode(errors="replace"))
 
@@ -215,6 +220,7 @@ def _fields_of(job: NewJob) -> dict[str, Any]:
         "owner": job.owner,
         "token": secrets.token_urlsafe(18),
         "total": request.n * request.evaluations_per_image,
+        "weight": request.weight(job.card.width, job.card.height),
         "ready": "0" * request.n,
         "store": job.store,
         "input_store": next((place.store for place in job.inputs.values() if place.store != REDIS_STORE), None),

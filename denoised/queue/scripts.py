@@ -23,7 +23,7 @@ TIMEOUT_SECONDS = 3
 
 _FOLDER = Path(__file__).with_name("lua")
 _SHARED = ("keys", "base", "job", "quotas", "files", "workers", "view", "webhooks", "rq_failure", "lifecycle")
-_READING = {"cards", "hosts", "is_slow", "list", "locate", "read", "replay", "statistics"}
+_READING = {"cards", "hosts", "is_slow", "list", "locate", "read", "replay", "statistics", "tokenizers"}
 
 
 class Unreachable(Exception):

@@ -32,7 +32,8 @@ class Offer(NamedTuple):
 
     cards: Sequence[Card]  # One for each fingerprint that it draws under.
     precision: str
-    rate: float  # Evaluations a second.
+    rate: float  # Evaluations a second, at the model's own size.
+    tokenizers: bytes = b""  # A JSON list of their files.
 
     @property
     def tables(self) -> list[str]:
@@ -64,6 +65,7 @@ class Report:
     done: int = 0
     places: dict[str, Place] = field(default_factory=dict)  # Of the images and states that were just stored.
     previews: Mapping[int, bytes] = field(default_factory=dict)
+    withheld: Sequence[int] = ()
     error: str | None = None
     waiting_for: str | None = None
     hand_back: bool = False
@@ -90,13 +92,14 @@ class WorkerQueue:
         }
 
     def heartbeat(self, offers: Sequence[Offer], claims: Sequence[Claim]) -> None:
-        self._run(
+        lacking = self._run(
             "heartbeat",
             details=self._details | {"last_heartbeat": utcformat(datetime.now(UTC))},
             offers={
                 card.version: {
                     "card": card.model_dump_json(),
                     "rate": offer.rate,
+                    "tokenizer_bytes": len(offer.tokenizers),
                     "meets": self._needs_met(offer),
                 }
                 for offer in offers
@@ -104,6 +107,9 @@ class WorkerQueue:
             },
             leases={claim.id: claim.execution for claim in claims},
         )
+        for offer in offers:
+            if offer.cards[0].version.encode() in lacking:
+                self._run("publish_tokenizers", offer.tokenizers, version=offer.cards[0].version)
 
     def sign_off(self) -> None:
         self._run("sign_off")
@@ -134,6 +140,7 @@ class WorkerQueue:
                 "done": report.done,
                 "places": {name: str(place) for name, place in report.places.items()},
                 "previews": {index: position for position, index in enumerate(report.previews, len(previews))},
+                "withheld": report.withheld,
                 "error": report.error,
                 "waiting_for": report.waiting_for,
                 "hand_back": report.hand_back,

@@ -10,8 +10,9 @@ from collections import Counter
 
 import torch
 
+from denoised.errors import UserError
 from denoised.jobs.place import state_name
-from denoised.model.pipeline import Pipeline, explain_not_finite
+from denoised.model.pipeline import Pipeline, explain_not_finite, places_by_shape
 from denoised.model.runtime.devices import is_out_of_memory
 from denoised.model.sampling.row import restore
 from denoised.worker.scheduler import Scheduler
@@ -33,19 +34,32 @@ class Engine:
         self._recent_evaluations = self._recent_seconds = 0.0
 
     def turn(self) -> bool:
-        """One batch of each stage. Returns whether an image was finished."""
+        """One batch of each stage; for a latent model, one thing of one. Returns whether an image was finished."""
         self._busy_since = self._busy_since or time.monotonic()
+        stepped, decoded = self._one_stage() if self.pipeline.checkpoint.autoencoder else self._every_stage()
+        self.scheduler.forget_finished()
+        self._account(stepped)
+        return decoded > 0
+
+    def _every_stage(self) -> tuple[list[Task], int]:
         for task in self.scheduler.to_encode():
             self._encode(task)
-        evaluations = self._denoise(self.scheduler.to_denoise())
-        decoded = self._decode(self.scheduler.to_decode())
-        self.scheduler.forget_finished()
-        self._account(evaluations)
-        return decoded > 0
+        return self._denoise(self.scheduler.to_denoise()), self._decode(self.scheduler.to_decode())
+
+    def _one_stage(self) -> tuple[list[Task], int]:
+        """An autoencoder can take longer than a step, and the worker's other models wait for the whole turn."""
+        if images := self.scheduler.to_decode():
+            return [], self._decode(Counter([next(iter(images))]))
+        if tasks := self.scheduler.to_encode():
+            self._encode(tasks[0])
+            return [], 0
+        return self._denoise(self.scheduler.to_denoise()), 0
 
     def _encode(self, task: Task) -> None:
         try:
             task.recipe = self.pipeline.prepare(task.request, task.files)
+        except UserError as error:
+            task.error = str(error)
         except (ValueError, KeyError, OSError) as error:
             log.error("job %r does not fit its model: %r", task.claim.id, error)
             task.error = MALFORMED
@@ -53,8 +67,8 @@ class Engine:
             task.lacks_memory = is_out_of_memory(error)  # Or it would come first in every turn, and stop the others.
             raise
 
-    def _denoise(self, images: Counter[Task]) -> int:
-        """The images that began first go first, so that they finish one after another. Returns the evaluations."""
+    def _denoise(self, images: Counter[Task]) -> list[Task]:
+        """The images that began first go first, so that they finish one after another. Returns each one's task."""
         for task, count in images.items():
             self._begin(task, count - len(task.rows))
         picked = [
@@ -65,7 +79,7 @@ class Engine:
         stepped = self.pipeline.step([row for _, _, row in picked]) if picked else []
         for (task, index, _), row in zip(picked, stepped, strict=True):
             task.put(index, row)
-        return sum(task.slots_per_image for task, _, _ in picked)
+        return [task for task, _, _ in picked]
 
     def _begin(self, task: Task, count: int) -> None:
         if count <= 0:
@@ -80,28 +94,33 @@ class Engine:
 
     def _decode(self, images: Counter[Task]) -> int:
         picked = [(task, index) for task, count in images.items() for index in itertools.islice(task.denoised, count)]
-        if not picked:
-            return 0
+        for places in places_by_shape([task.denoised[index] for task, index in picked]):
+            self._decode_alike([picked[place] for place in places])
+        return len(picked)
+
+    def _decode_alike(self, picked: list[tuple[Task, int]]) -> None:
         states = torch.stack([task.denoised[index] for task, index in picked])
         decoded = self.pipeline.decode(states, [task.recipe for task, _ in picked if task.recipe])
         for (task, index), pixels, finite in zip(picked, *decoded, strict=True):
-            if finite:
+            if not finite:
+                task.error = explain_not_finite(index, task.request.seed_of(index))
+            elif self.pipeline.withholds(pixels):
+                task.withheld.append(index)
+            else:
                 task.decoded.append((index, pixels))
                 task.image_bytes = pixels.nbytes
-            else:
-                task.error = explain_not_finite(index, task.request.seed_of(index))
             del task.denoised[index]
-        return len(picked)
 
-    def _account(self, evaluations: int) -> None:
+    def _account(self, stepped: list[Task]) -> None:
         now = time.monotonic()
         seconds = now - (self._busy_since or now)
         self._busy_since = now if self.scheduler.tasks else None
-        if not evaluations:
+        if not stepped:
             return
+        evaluations = sum(task.evaluations_per_step for task in stepped)
         self.totals["evaluations"] += evaluations
         self.totals["slots"] += max(self.scheduler.batch, evaluations)
         kept = 0.5 ** (seconds / RATE_HALF_LIFE_SECONDS)
-        self._recent_evaluations = self._recent_evaluations * kept + evaluations
+        self._recent_evaluations = self._recent_evaluations * kept + sum(task.slots_per_image for task in stepped)
         self._recent_seconds = self._recent_seconds * kept + seconds
         self.rate = self._recent_evaluations / self._recent_seconds

@@ -32,10 +32,11 @@ WRITERS = 8  # Jobs' objects are written side by side, so that a report waits fo
 class ServedModel(NamedTuple):
     cards: Sequence[Card]
     engine: Engine
+    tokenizers: bytes = b""
 
     @property
     def offer(self) -> Offer:
-        return Offer(self.cards, self.engine.pipeline.precision, self.engine.rate)
+        return Offer(self.cards, self.engine.pipeline.precision, self.engine.rate, self.tokenizers)
 
 
 class IOLoop:
@@ -129,9 +130,10 @@ class IOLoop:
             self._other_stores.add(claim.store)
             log.warning("the API has another DENOISED_RESULTS_URL than this worker, so pictures go through Redis")
         try:
-            task = Task(claim, claim.request(), self._read_files(claim))
-        except ValueError as error:
-            log.error("job %r has a malformed payload: %r", claim.id, error)
+            request, (_, height, width) = claim.request(), engine.pipeline.checkpoint.shape
+            task = Task(claim, request, self._read_files(claim), request.weight(width, height))
+        except ValueError:  # Its message would quote the request, prompt and all.
+            log.error("job %r has a malformed payload", claim.id)
             self._give_up(Report(claim, error=MALFORMED))
         except ObjectMissing:
             self._give_up(Report(claim, error="its upload is missing from the result store"))
@@ -207,6 +209,6 @@ class IOLoop:
 def _how_it_ended(draft: Draft) -> str:
     if draft.report.error:
         return f"failed: {draft.report.error}"
-    if draft.images and not draft.task.images_left:
+    if (draft.images or draft.report.withheld) and not draft.task.images_left:
         return "drawn"
     return "handed back" if draft.report.hand_back else "dropped: it was cancelled or given to another worker"

@@ -1,5 +1,6 @@
 """One long-lived process for one device: the engines on the main thread, everything else beside them."""
 
+import json
 import logging
 import os
 import signal
@@ -25,6 +26,7 @@ from denoised.settings import ModelSpec, Settings
 from denoised.worker.engine import Engine
 from denoised.worker.io_loop import RETRY_SECONDS, IOLoop, ServedModel
 from denoised.worker.task import Task
+from denoised.worker.turns import Turns
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,8 @@ def load(spec: ModelSpec, settings: Settings) -> ServedModel:
         log.info("%s seems briefly trained: %s give noisy pictures, and are not offered", spec.name, ", ".join(unsafe))
     if not samplers.flow_is_safe and follows_flow(samplers.general_sampler):
         log.warning("%s's denoised.json names %s, which gives noisy pictures", spec.name, samplers.general_sampler)
-    return ServedModel(cards, Engine(pipeline))
+    encoder = pipeline.checkpoint.text_encoder
+    return ServedModel(cards, Engine(pipeline), json.dumps(encoder.tokenizer_files).encode() if encoder else b"")
 
 
 class Worker:
@@ -54,6 +57,7 @@ class Worker:
         self._engines = [model.engine for model in models]
         self._inbox: SimpleQueue[tuple[Task, Engine] | None] = SimpleQueue()  # None asks the engines to stop.
         self._io_loop = IOLoop(self._queue, storage, models, self._settings.save_seconds, self._admit, self._make_room)
+        self._turns = Turns()
         self._turn_began: float | None = None
         self._failed_allocations = 0
         self._resized_at = 0.0
@@ -72,9 +76,9 @@ class Worker:
         _start(self._watch_for_hangs)
         while self._take_arrivals():
             working = [engine for engine in self._engines if engine.scheduler.has_work]
-            for engine in working:
-                self._turn(engine)
-            if not working:
+            if working:
+                self._turn(self._turns.next_of(working))
+            else:
                 time.sleep(BACKLOG_SECONDS)
         self._io_loop.stop()
         io_thread.join()
@@ -96,7 +100,7 @@ class Worker:
         return True
 
     def _turn(self, engine: Engine) -> None:
-        self._turn_began = time.monotonic()
+        self._turn_began = began = time.monotonic()
         try:
             if engine.turn():
                 self._io_loop.wake()
@@ -108,6 +112,7 @@ class Worker:
             self._make_room(error)
         finally:
             self._turn_began = None
+            self._turns.charge(engine, time.monotonic() - began)
 
     def _make_room(self, error: Exception) -> None:
         """After a failed allocation on any thread; any other error is raised again."""

@@ -36,8 +36,8 @@ def make_draft(task: Task, pipeline: Pipeline, save_seconds: float, hand_back: b
     error = task.error  # Before the images, so that those decoded before it are kept.
     if not task.unsent or error or hand_back:  # While the store is away the rest wait, which pauses the task.
         _make_pngs(task, pipeline)
-    done = task.request.n * task.request.evaluations_per_image - task.work_left
-    report = Report(task.claim, done, error=error, hand_back=hand_back)
+    done = task.request.n * task.request.evaluations_per_image - task.evaluations_left
+    report = Report(task.claim, done, withheld=list(task.withheld.copy()), error=error, hand_back=hand_back)
     draft = Draft(task, report, {str(index): picture for index, picture in task.unsent.items()})
     if rows and (hand_back or now - task.saved_at >= save_seconds):
         states = zip(map(state_name, rows), save_states(list(rows.values()), pipeline.signature), strict=True)
@@ -67,6 +67,8 @@ def acknowledge(draft: Draft, outcome: Outcome) -> None:
     task = draft.task
     if draft.report.places:
         task.runs_alone = False  # It makes progress, so it is not what killed its workers.
+    for _ in draft.report.withheld:
+        task.withheld.popleft()
     if draft.images:
         task.unsent = {}
     task.wants_previews = outcome is Outcome.PREVIEW

@@ -38,7 +38,7 @@ class Scheduler:
     def to_denoise(self) -> Counter[Task]:
         """How many images of each task take a step. One always does, even if it needs more slots than there are."""
         images: Counter[Task] = Counter()
-        free = self.batch
+        free: float = self.batch
         for task in self._in_fair_order(lambda task: 0 if task.is_backlogged else task.images_left):
             free -= task.slots_per_image
             if free < 0 and images:

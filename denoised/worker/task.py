@@ -1,5 +1,6 @@
 """A job while a worker holds it."""
 
+import math
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -21,11 +22,12 @@ BACKLOG_BYTES = 16 * 2**20  # Of pixels that await delivery. Past it, a task's d
 class Task:
     """Each image moves from `unstarted` through `rows`, `denoised` and `decoded` to `unsent`."""
 
-    def __init__(self, claim: Claim, request: ResolvedRequest, files: Mapping[str, bytes]) -> None:
-        """`files` are its inputs and saved states."""
+    def __init__(self, claim: Claim, request: ResolvedRequest, files: Mapping[str, bytes], weight: float = 1) -> None:
+        """`files` are its inputs and saved states. `weight` is its pictures' area over that of the model's own."""
         self.claim, self.request, self.files = claim, request, files
         self.group = claim.queue  # Slots are shared among groups first, then among each one's tasks.
-        self.slots_per_image = evaluations_per_step(request.guidance_scale)
+        self.evaluations_per_step, self.weight = evaluations_per_step(request.guidance_scale), weight
+        self.slots_per_image = self.evaluations_per_step * weight
 
         # Written by the engine's thread. The I/O thread may read them at any time.
         self.recipe: Recipe | None = None  # None until its condition has been encoded.
@@ -35,7 +37,8 @@ class Task:
         self.decoded: deque[tuple[int, np.ndarray]] = deque()  # The I/O thread takes them out.
         self.image_bytes = 0  # Of each of those.
         self.images_left = len(self.unstarted)  # To denoise.
-        self.work_left = self.images_left * request.evaluations_per_image
+        self.withheld: deque[int] = deque()  # By the safety checker. The I/O thread takes them out.
+        self.evaluations_left = self.images_left * request.evaluations_per_image
         self.error: str | None = None
         self.lacks_memory = False  # To encode its condition here, so it is handed back.
         self.last_served = 0
@@ -48,6 +51,10 @@ class Task:
         self.dropped = False  # The engine then forgets the task.
 
     @property
+    def work_left(self) -> int:
+        return math.ceil(self.evaluations_left * self.weight)
+
+    @property
     def needs_engine(self) -> bool:
         return not (self.dropped or self.error or self.lacks_memory) and bool(self.images_left or self.denoised)
 
@@ -58,12 +65,12 @@ class Task:
     @property
     def has_results(self) -> bool:
         """Whether there is something to report that a caller may be waiting for."""
-        return bool(self.decoded or self.unsent or self.error or self.lacks_memory)
+        return bool(self.decoded or self.unsent or self.withheld or self.error or self.lacks_memory)
 
     def put(self, index: int, row: "Row") -> None:
         """A row that has just begun, been restored or taken a step."""
         before = self.rows.get(index)
-        self.work_left -= (row.step - (before.step if before else 0)) * self.slots_per_image
+        self.evaluations_left -= (row.step - (before.step if before else 0)) * self.evaluations_per_step
         if row.done:
             self.denoised[index] = row.x
             self.images_left -= 1

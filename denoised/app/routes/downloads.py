@@ -16,6 +16,7 @@ from denoised.app.streaming import consume, next_piece, stream, unless_hung_up
 from denoised.jobs.job import StoredJob
 from denoised.jobs.place import Place
 from denoised.jobs.request import MAX_IMAGES
+from denoised.jobs.resolving import at_size
 from denoised.pictures import png
 from denoised.queue.api import Caller
 from denoised.queue.changes import ENDED, PREVIEWED
@@ -45,6 +46,8 @@ async def read_image(request: Request, job_id: JobId, index: Annotated[int, Path
     job, places = await service.queue.locate(job_id, service.access.reader(request), min(index, MAX_IMAGES))
     if index >= len(job.ready):
         raise Problem(404, f"the job's images are numbered 0 to {len(job.ready) - 1}")
+    if job.ready[index] == "2":
+        raise Problem(409, f"the model's safety checker has withheld image {index}")
     if job.ready[index] == "0":
         raise _not_drawn(job, f"image {index} is not drawn")
     return await _image(request, job, index, places)
@@ -80,7 +83,7 @@ async def read_preview(request: Request, job_id: JobId) -> Response:
     card = next((card for card in await service.cards() if card.fingerprint == job.request.fingerprint), None)
     if not (card or finished or estimates):
         raise _not_drawn(job, "there is nothing to preview")
-    sheet = previews.Preview(job, card, estimates)
+    sheet = previews.Preview(job, card and at_size(card, job.request), estimates)
     unread = sheet.lacking(finished)
     contents = await consume(request, _sheet_threads(unread), sheet.draw, service.storage.read(unread))
     return Response(contents, headers={"Cache-Control": "no-store"}, media_type="image/png")
@@ -110,6 +113,8 @@ async def _image(request: Request, job: StoredJob, index: int, places: dict[int,
 
 async def _all_images(request: Request, job_id: str, caller: Caller) -> tuple[StoredJob, dict[int, Place]]:
     job, places = await service_of(request).queue.locate(job_id, caller)
+    if job.ended and "2" in job.ready and "1" not in job.ready:
+        raise Problem(409, "the model's safety checker has withheld every picture; try another prompt or seed")
     if not job.ended or "1" not in job.ready:
         raise _not_drawn(job, "the images are not drawn")
     if len(places) < job.ready.count("1"):

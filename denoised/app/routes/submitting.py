@@ -26,7 +26,7 @@ from denoised.jobs.documents import job_url
 from denoised.jobs.job import Job, StoredJob
 from denoised.jobs.options import EditSubmission, GenerateSubmission, Submission
 from denoised.jobs.request import GenerateRequest
-from denoised.jobs.resolving import choose_card, resolve
+from denoised.jobs.resolving import at_size, choose_card, resolve
 from denoised.jobs.validation import Fields, validate
 from denoised.queue.api import Caller, Idempotency, NoSuchJob
 from denoised.queue.scripts import Unreachable
@@ -120,12 +120,14 @@ async def _submit(
     as_picture: bool,
 ) -> StoredJob:
     card, inputs = await _card(request, asked), dict[str, bytes]()
+    sized = at_size(card, asked)
     if as_picture:
-        check_grid_size(card.width, card.height, asked.n or 1)
+        check_grid_size(sized.width, sized.height, asked.n or 1)
     if files and isinstance(asked, EditSubmission):
-        inputs, asked.repaint = await uploads.prepare(files, asked.repaint, card)
+        inputs, asked.repaint = await uploads.prepare(files, asked.repaint, sized)
     briefly = admission.is_kept_briefly(asked, idempotency, as_picture)
     resolved = resolve(asked, card)
+    await service_of(request).prompts.check(resolved, card)
     return await admission.admit(service_of(request), account, resolved, card, inputs, asked, idempotency, briefly)
 
 

@@ -29,6 +29,8 @@ SMALL_PIXELS = 64 * 64  # Larger models get fewer seeds, since each costs more a
 
 def flow_is_safe(pipeline: Pipeline) -> bool:
     """The verdict is cached, since a large model on a CPU takes many seconds over it."""
+    if pipeline.checkpoint.text_encoder:  # Those that load were trained for long, and trying one takes minutes.
+        return True
     path = cache_dir() / "flow-checks" / f"{pipeline.checkpoint.fingerprint}-{VERSION}"
     with suppress(OSError):
         return path.read_text() == "safe"

@@ -16,13 +16,14 @@ from denoised.model.pipeline import Pipeline
 from denoised.model.runtime.devices import explain_out_of_memory
 from denoised.model.sampling import fitted
 from denoised.model.sampling.fitted import Calibration
+from denoised.settings import split_options
 
 SEEDS_IF_SMALL, SEEDS_IF_LARGE = 128, 32
 
 
 def default_path(source: str, checkpoint: Checkpoint) -> Path:
     """In the model's folder if it can be written to; else, as for a Hub model, in the cache."""
-    folder = Path(source).expanduser()
+    folder = Path(split_options(source)[0]).expanduser()
     return folder / fitted.FILE_NAME if os.access(folder, os.W_OK) else fitted.cached_path(checkpoint)
 
 

@@ -13,6 +13,8 @@ from denoised.model.checkpoints import weights
 from denoised.model.checkpoints.metadata import Metadata
 from denoised.model.diffusion.schedule import Schedule
 from denoised.model.networks.autoencoder import Autoencoder
+from denoised.model.networks.safety_checker import SafetyChecker
+from denoised.model.networks.text_encoder import TextEncoder
 from denoised.model.networks.unet import UNet
 
 
@@ -23,6 +25,8 @@ class Checkpoint:
     metadata: Metadata
     folder: Path | None = None
     autoencoder: Autoencoder | None = None  # For a U-Net that works on latents.
+    text_encoder: TextEncoder | None = None
+    safety_checker: SafetyChecker | None = None
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -36,6 +40,11 @@ class Checkpoint:
     def state_shape(self) -> tuple[int, int, int]:
         """Of what the network denoises."""
         return self.unet.config.image_shape
+
+    @property
+    def stride(self) -> int:
+        """Pixels along each side of one cell of a state."""
+        return self.autoencoder.config.stride if self.autoencoder else 1
 
     @property
     def device(self) -> torch.device:
@@ -54,17 +63,20 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Covers what decides pixels: not file formats, names, or the defaults that a job has resolved."""
         metadata = self.metadata.model_dump(include={"bit_depth", "value_range"})
-        return self._digest(metadata | {"classes": len(self.classes)})
+        text = {"text": self.text_encoder.digest} if self.text_encoder else {}
+        return self._digest(metadata | {"classes": len(self.classes)} | text)
 
     @cached_property
     def first_fingerprint(self) -> str:
         """As version 1 of the stored formats has it, where class names and default guidance count too."""
-        return self._digest(self.metadata.model_dump(exclude={"sampler"}, exclude_defaults=True))
+        return self._digest(
+            self.metadata.model_dump(exclude={"sampler", "steps", "safety_checker"}, exclude_defaults=True)
+        )
 
     def _digest(self, metadata: dict[str, Any]) -> str:
         digest = hashlib.sha256()
         networks = [self.unet, self.autoencoder] if self.autoencoder else [self.unet]
-        configs = [self.unet.config, self.schedule, *([self.autoencoder.config] if self.autoencoder else [])]
+        configs = [self.unet.settings, self.schedule, *([self.autoencoder.config] if self.autoencoder else [])]
         for document in (*(config.model_dump(exclude_defaults=True) for config in configs), metadata):
             digest.update(json.dumps(document, sort_keys=True).encode())
         for network in networks:

@@ -8,25 +8,30 @@ import safetensors.torch
 
 from denoised.errors import UserError
 from denoised.files import write_whole
-from denoised.model.checkpoints import hub, layout, schedulers, weights
+from denoised.model.checkpoints import hub, layout, schedulers, text_parts, weights
 from denoised.model.checkpoints.checkpoint import Checkpoint
 from denoised.model.checkpoints.layout import Layout
+from denoised.model.checkpoints.weight_files import DIFFUSERS_STEM
 from denoised.model.networks.autoencoder import Autoencoder
 from denoised.model.networks.score_unet import ScoreUNet
+from denoised.model.networks.text_unet import TextUNet
+from denoised.model.networks.text_unet_config import TextArchitecture
 from denoised.model.networks.unet import UNet
+from denoised.settings import split_options
 
 log = logging.getLogger(__name__)
 
-SAVED_WEIGHTS = Path("unet", f"{layout.WEIGHTS_STEM}.safetensors")
+SAVED_WEIGHTS = Path("unet", f"{DIFFUSERS_STEM}.safetensors")
 
 
 def load(source: str) -> Checkpoint:
-    """`source` is a folder, or a Hub id with an optional `@revision`."""
+    """`source` is a folder, or a Hub id with an optional `@revision`, and then any options, such as `?steps=4`."""
+    source, options = split_options(source)
     folder = Path(source).expanduser()
     if folder.is_file():
         raise UserError(f"{source} is a file; give the model's folder")
     try:
-        return _load_folder((folder if folder.is_dir() else hub.download(source)).resolve())
+        return _load_folder((folder if folder.is_dir() else hub.download(source, options)).resolve(), options)
     except hub.DownloadError:
         raise
     except UserError as error:
@@ -56,18 +61,24 @@ def save_weights(unet: UNet, folder: Path) -> None:
     write_whole(folder / SAVED_WEIGHTS, safetensors.torch.save(tensors, {"format": "pt"}))
 
 
-def _load_folder(folder: Path) -> Checkpoint:
-    found = layout.describe(folder)
+def _load_folder(folder: Path, options: dict[str, str]) -> Checkpoint:
+    found = layout.describe(folder, options)
     weights_folder = found.unet_files[0].parent
     if weights_folder.name == "unet_ema" or not found.schedule_file.is_relative_to(folder):
         log.info("using the weights in %s with the schedule in %s", weights_folder, found.schedule_file)
     unet = weights.read(lambda: _empty_unet(found), found.unet_files)
     config = found.autoencoder
     autoencoder = weights.read(lambda: Autoencoder(config), found.autoencoder_files) if config else None
-    return Checkpoint(unet, found.schedule, found.metadata, folder, autoencoder)
+    encoder, checker = (
+        (text_parts.read_encoder(found.text), text_parts.read_checker(found.text)) if found.text else (None, None)
+    )
+    return Checkpoint(unet, found.schedule, found.metadata, folder, autoencoder, encoder, checker)
 
 
 def _empty_unet(found: Layout) -> UNet:
+    if isinstance(found.unet, TextArchitecture):
+        assert found.text is not None
+        return TextUNet(found.unet, found.text.tokens)
     if not found.unet.is_score_network:
         return UNet(found.unet)
     schedule = found.schedule

@@ -3,6 +3,7 @@
 import pickle
 import re
 from collections.abc import Callable, Sequence
+from functools import cache
 from pathlib import Path
 from typing import TypeVar
 
@@ -23,15 +24,22 @@ def read(build: Callable[[], Network], paths: Sequence[Path]) -> Network:
     """Build a network in fp32 from a file, or its shards, that holds exactly its tensors."""
     with torch.device("meta"):
         network = build()
-    stored = {_modern(name): tensor for path in paths for name, tensor in _read(path).items()}
-    _check_match(export(network), stored, paths[0])
-    tensors = {
-        name: torch.cat([stored[name.replace(_FUSED, part)] for part in _PARTS]).float()
-        if _FUSED in name
-        else stored[name].to(torch.float32, copy=True)  # A copy, or rewriting the file would change the model.
-        for name in network.state_dict()
-    }
-    network.load_state_dict(tensors, assign=True)
+    return fill(network, paths, _modern)
+
+
+def fill(network: Network, paths: Sequence[Path], rename: Callable[[str], str | None]) -> Network:
+    """Names are matched after `rename`, which gives None for a tensor that is to be ignored."""
+    stored = {new: tensor for path in paths for name, tensor in _read(path).items() if (new := rename(name))}
+    _check_match({str(rename(name)): tensor for name, tensor in export(network).items()}, stored, paths[0])
+
+    @cache  # A tied weight is asked for twice.
+    def take(name: str) -> Tensor:
+        """Each is let go as it is copied. Without the copy, rewriting the file would change the model."""
+        if _FUSED in name:
+            return torch.cat([stored.pop(name.replace(_FUSED, part)) for part in _PARTS]).float()
+        return stored.pop(name).to(torch.float32, copy=True)
+
+    network.load_state_dict({name: take(str(rename(name))) for name in network.state_dict()}, assign=True)
     return network.eval().requires_grad_(False)
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Hashable, Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from denoised.model.networks.unet import UNet
@@ -18,9 +17,9 @@ class Denoiser(Protocol):
 
 
 def plain(unet: UNet) -> Denoiser:
-    """The U-Net as it is, untuned; gradients pass through it. Its conditions are indices of classes."""
+    """The U-Net as it is, untuned; gradients pass through it."""
 
     def denoise(x: Tensor, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
-        return unet(x, unet.condition(x.new_tensor(timesteps), torch.tensor(conditions, device=x.device)))
+        return unet(x, unet.condition_of(x.new_tensor(timesteps), conditions))
 
     return denoise

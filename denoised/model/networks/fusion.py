@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from denoised.model.networks.layers import Attention, Norm, Resnet, Upsample
+from denoised.model.networks.transformer import CrossAttention
 from denoised.model.networks.unet import UNet
 
 WINOGRAD_FROM_HEIGHT = 16  # On smaller maps, reading the larger weights costs more than it saves.
@@ -26,14 +27,17 @@ class Tuned(nn.Module):
 
 
 def fused(original: nn.Module, dtype: torch.dtype, for_compiler: bool = False) -> nn.Module:
-    """A copy of any network of our layers, in `dtype` and channels-last, and with no time projections."""
-    network = copy.deepcopy(original)
+    """A copy of any network of our layers, in `dtype` and channels-last, and without what only makes conditions."""
+    # The copy shares the original's weights until it converts them, so that there are never two in fp32.
+    network = copy.deepcopy(original, {id(weight): nn.Parameter(weight.detach()) for weight in original.parameters()})
     on_cpu = next(original.parameters()).device.type == "cpu"
     for name, module in list(network.named_modules()):
         if isinstance(module, Upsample):
             network.set_submodule(name, SubpixelUpsample(module))
         if isinstance(module, Attention) and on_cpu:
             module.attend = attend_by_products
+        if isinstance(module, CrossAttention):
+            del module.to_k, module.to_v
         if isinstance(module, Resnet):
             del module.time_emb_proj
             if for_compiler and on_cpu:

@@ -87,13 +87,18 @@ class Attention(nn.Module):
         self.to_qkv = nn.Linear(channels, 3 * self.heads * head_width)
         self.to_out = nn.Sequential(nn.Linear(self.heads * head_width, channels))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
         h = self.group_norm(x, silu=False) if self.group_norm else x
         pixels = h.permute(0, 2, 3, 1).flatten(1, 2)
         q, k, v = self.to_qkv(pixels).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         pixels = self.to_out(self.attend(q, k, v).transpose(1, 2).flatten(2))
         h = x + pixels.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
         return h if self.divisor == 1 else h / self.divisor
+
+
+class NoAttention(nn.Module):
+    def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
+        return x
 
 
 class ResolutionBlock(nn.Module):
@@ -103,7 +108,7 @@ class ResolutionBlock(nn.Module):
         super().__init__()
         self.resnets = nn.ModuleList(Resnet(settings, channels, width) for channels in inputs)
         self.attentions = nn.ModuleList(
-            Attention(settings, width, settings.norm(width)) if kind.startswith("Attn") else nn.Identity()
+            Attention(settings, width, settings.norm(width)) if kind.startswith("Attn") else NoAttention()
             for _ in inputs
         )
 
@@ -122,10 +127,10 @@ class Middle(nn.Module):
         is_normalised = attention_groups or not settings.modulates
         norm = settings._replace(groups=attention_groups or settings.groups).norm(width) if is_normalised else None
         self.resnets = nn.ModuleList(Resnet(settings, width, width, divisor=divisor) for _ in range(2))
-        self.attentions = nn.Sequential(Attention(settings, width, norm, divisor) if attends else nn.Identity())
+        self.attentions = nn.ModuleList([Attention(settings, width, norm, divisor) if attends else NoAttention()])
 
     def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
-        return self.resnets[1](self.attentions(self.resnets[0](x, condition)), condition)
+        return self.resnets[1](self.attentions[0](self.resnets[0](x, condition), condition), condition)
 
 
 class Downsample(nn.Module):

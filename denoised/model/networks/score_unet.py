@@ -85,7 +85,8 @@ class ScoreUNet(UNet):
         """With one more column, for the state's scale."""
         log_sigmas = self._log_sigma_min + self._log_step * timesteps
         scales = torch.sqrt(1 + (2 * log_sigmas.exp()) ** 2)  # Our pictures have twice the range, and so twice the σ.
-        return torch.cat([self._project(self.time_proj(log_sigmas), labels), scales[:, None]], dim=1)
+        embedding = self._with_class(self.time_embedding(self.time_proj(log_sigmas)), labels)
+        return torch.cat([self._projections(embedding), scales[:, None]], dim=1)
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         centred = x * condition[:, -1, None, None, None]

@@ -1,10 +1,11 @@
 """The U-Net of Ho et al. 2020, with the variations that diffusers' `UNet2DModel` checkpoints use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
+from pydantic import BaseModel
 from torch import Tensor, nn
 
 from denoised.model.networks.layers import (
@@ -40,7 +41,7 @@ class DownBlock(ResolutionBlock):
 
     def forward(self, x: Tensor, condition: Tensor, skips: list[Tensor]) -> Tensor:
         for resnet, attention in zip(self.resnets, self.attentions, strict=True):
-            skips.append(x := attention(resnet(x, condition)))
+            skips.append(x := attention(resnet(x, condition), condition))
         for downsample in self.downsamplers:
             skips.append(x := downsample(x, condition))
         return x
@@ -61,7 +62,7 @@ class UpBlock(ResolutionBlock):
 
     def forward(self, x: Tensor, condition: Tensor, skips: list[Tensor]) -> Tensor:
         for resnet, attention in zip(self.resnets, self.attentions, strict=True):
-            x = attention(resnet(torch.cat([x, skips.pop()], dim=1), condition))
+            x = attention(resnet(torch.cat([x, skips.pop()], dim=1), condition), condition)
         for upsample in self.upsamplers:
             x = upsample(x, condition)
         return x
@@ -69,6 +70,8 @@ class UpBlock(ResolutionBlock):
 
 class UNet(nn.Module):
     """`condition` depends on timestep and class alone, so a server computes it once for many `forward`s."""
+
+    has_few_conditions = True  # So that they are worth caching.
 
     def __init__(self, config: Architecture, down: MakeBlock | None = None, up: MakeBlock | None = None) -> None:
         super().__init__()
@@ -120,16 +123,31 @@ class UNet(nn.Module):
                 column, column := column + resnet.norm2.num_channels * (2 if resnet.modulates else 1)
             )
 
+    @property
+    def settings(self) -> BaseModel:
+        """All that decides its shape."""
+        return self.config
+
     def condition(self, timesteps: Tensor, labels: Tensor) -> Tensor:
         """Every block's time projection side by side: (N,), (N,) -> (N, columns)."""
-        config = self.config
-        features = sinusoids(timesteps, config.block_out_channels[0], config.freq_shift, config.flip_sin_to_cos)
-        return self._project(features, labels)
+        return self._projections(self._with_class(self.time_embedding(self._time_features(timesteps)), labels))
 
-    def _project(self, time_features: Tensor, labels: Tensor) -> Tensor:
-        embedding = self.time_embedding(time_features)
-        if self.class_embedding:
-            embedding = embedding + self.class_embedding(labels)
+    def condition_of(self, timesteps: Tensor, conditions: Sequence[Hashable]) -> Tensor:
+        """The same for a denoiser's conditions, which here are indices of classes."""
+        return self.condition(timesteps, torch.tensor(conditions, device=timesteps.device))
+
+    def any_condition(self) -> Hashable:
+        """For trying the network out."""
+        return 0
+
+    def _time_features(self, timesteps: Tensor) -> Tensor:
+        config = self.config
+        return sinusoids(timesteps, config.block_out_channels[0], config.freq_shift, config.flip_sin_to_cos)
+
+    def _with_class(self, embedding: Tensor, labels: Tensor) -> Tensor:
+        return embedding + self.class_embedding(labels) if self.class_embedding else embedding
+
+    def _projections(self, embedding: Tensor) -> Tensor:
         embedding = F.silu(embedding)
         return torch.cat([resnet.time_emb_proj(embedding) for resnet in self._resnets], dim=1)
 

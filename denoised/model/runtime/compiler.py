@@ -68,6 +68,11 @@ def is_installed() -> bool:
     return bool(shutil.which(_compiler_name()))
 
 
+def can_compile(checkpoint: Checkpoint) -> bool:
+    """The compiler's process gets the U-Net as a saved folder, and a text model cannot be saved."""
+    return checkpoint.text_encoder is None
+
+
 def _compiler_name() -> str:
     return os.environ.get("CXX", "g++")
 

@@ -62,6 +62,13 @@ def prepare(device: torch.device) -> None:
         libc.mallopt(mmap_threshold, 32 << 20)
 
 
+def release_freed_memory(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+    if sys.platform == "linux":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Whether an allocation failed, which leaves the device usable. Most other CUDA errors do not."""
     if isinstance(error, torch.OutOfMemoryError | MemoryError):

@@ -4,7 +4,7 @@ import hashlib
 import logging
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from denoised.model.checkpoints import Checkpoint
 from denoised.model.networks.denoiser import Condition
 from denoised.model.networks.fusion import Tuned
+from denoised.model.networks.text_unet import TextUNet
 from denoised.model.runtime import compiler, devices
 from denoised.model.runtime.tiles import CudaGraph, Program, Tiles, keeps_rows_apart, same_bits
 
@@ -24,7 +25,7 @@ TILES_PER_BATCH = 4
 
 
 class ModelRunner:
-    """A `Denoiser` whose conditions are indices of classes. A row's output never depends on the rest."""
+    """A `Denoiser` for one U-Net. A row's output never depends on the rest."""
 
     form: str  # compiled, fused or plain.
     precision: str
@@ -36,7 +37,8 @@ class ModelRunner:
         self, checkpoint: Checkpoint, device: torch.device, precision: str = "auto", compiled: bool = True
     ) -> None:
         self.checkpoint, self.device, self.rejected = checkpoint, device, []
-        self._embedding = lru_cache(maxsize=4096)(self._compute_embedding)
+        self._tuned: Tuned | None = None
+        self._embedding = lru_cache(maxsize=4096 if checkpoint.unet.has_few_conditions else 0)(self._compute_embedding)
         # A smaller tile might fit, but its kernels may round otherwise: a seed's bytes would depend on free memory.
         with devices.explain_out_of_memory(
             f"{device} has too little free memory for this model; stop what else uses it, serve fewer models on it,"
@@ -45,18 +47,31 @@ class ModelRunner:
             devices.prepare(device)
             self._unet = checkpoint.unet.to(device)
             self._choose_form(devices.native_precision(device) if precision == "auto" else precision, compiled)
+        if isinstance(self._unet, TextUNet) and self.form != "plain":  # Its fp32 weights take gigabytes.
+            _ = checkpoint.fingerprint  # It is cached, and needs them.
+            self._unet.keep_only_conditioning()
+            devices.release_freed_memory(device)
 
     def __call__(self, x: Tensor, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
-        return self._tiles(x, self._embed(timesteps, conditions))
+        tiles = self._tiles if x.shape[1:] == self.checkpoint.state_shape else self._any_size
+        return tiles(x, self._embed(timesteps, conditions))
 
     @property
     def batch(self) -> int:
         """How many rows are worth stepping together."""
         return self._tiles.batch * (TILES_PER_BATCH if self.device.type == "cuda" else 1)
 
-    def _compute_embedding(self, timestep: float, label: Condition) -> Tensor:
-        on_device = partial(torch.tensor, device=self.device)
-        return self._unet.condition(on_device([timestep], dtype=torch.float32), on_device([label]))[0]
+    @cached_property
+    def _any_size(self) -> Tiles:
+        """Compiled libraries and graphs have the model's own size. Any other goes a row at a time."""
+        if self.form == "plain":
+            return Tiles({1: self._unet})
+        return Tiles({1: self._tuned or Tuned(self._unet, devices.DTYPES[self.precision])})
+
+    def _compute_embedding(self, timestep: float, condition: Condition) -> Tensor:
+        return self._unet.condition_of(torch.tensor([timestep], dtype=torch.float32, device=self.device), [condition])[
+            0
+        ]
 
     def _embed(self, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
         return torch.stack(list(map(self._embedding, timesteps, conditions)))
@@ -67,7 +82,8 @@ class ModelRunner:
             torch.randn(self.checkpoint.state_shape, generator=torch.Generator().manual_seed(i)) for i in range(rows)
         ]
         last = self.checkpoint.schedule.last
-        return torch.stack(noise).to(self.device), self._embed([last // (1 + i % 4) for i in range(rows)], [0] * rows)
+        timesteps, conditions = [last // (1 + i % 4) for i in range(rows)], [self._unet.any_condition()] * rows
+        return torch.stack(noise).to(self.device), self._embed(timesteps, conditions)
 
     def _choose_form(self, precision: str, compiled: bool) -> None:
         self.flop = _count_flop(self._unet, *self._probe(1))
@@ -78,7 +94,12 @@ class ModelRunner:
             ("fused", precision, partial(self._fused, precision)),
             ("plain", "fp32", lambda rows: {rows: self._unet}),
         ]
-        if compiled and self.device.type == "cpu" and self.flop >= COMPILE_FROM_FLOP:
+        if (
+            compiled
+            and self.device.type == "cpu"
+            and compiler.can_compile(self.checkpoint)
+            and self.flop >= COMPILE_FROM_FLOP
+        ):
             forms.insert(0, ("compiled", precision, partial(self._compiled, precision)))
         for self.form, self.precision, build in forms:
             try:
@@ -93,13 +114,14 @@ class ModelRunner:
                 return
             self._reject(f"the {self.form} {precision} U-Net: it is {self.distance:.1%} off fp32")
             del self._tiles  # The next form needs its memory.
+            self._tuned = None
 
     def _reject(self, reason: str) -> None:
         log.warning("not using %s", reason)
         self.rejected.append(reason)
 
     def _fused(self, precision: str, rows: int) -> dict[int, Program]:
-        tuned = Tuned(self._unet, devices.DTYPES[precision])
+        self._tuned = tuned = self._tuned or Tuned(self._unet, devices.DTYPES[precision])
         if self.device.type == "cpu":
             return {rows: tuned}
         return {size: CudaGraph(tuned, *self._probe(size)) for size in {rows, 1}}

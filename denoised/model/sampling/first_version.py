@@ -34,6 +34,8 @@ class FirstSamplerSet(SamplerSet):
 
 def first_sampler_sets(current: SamplerSet) -> list[SamplerSet]:
     """One for each fingerprint that this model can have had: with each calibration of that time, and with none."""
+    if current.checkpoint.autoencoder or current.checkpoint.schedule.score_network:  # That version served neither.
+        return []
     first = [each for each in current.calibrations if each.format == 1 and each.is_for(current.checkpoint)]
     choices = [*([calibration] for calibration in first), []]
     return [FirstSamplerSet(current.checkpoint, calibrations) for calibrations in choices]

@@ -34,6 +34,7 @@ class Recipe:
     unconditional: Condition = 0  # What guidance steers away from.
     source: Tensor | None = None  # An edit's picture, as a state.
     repaint: Tensor | None = None  # Where it is false, the source stays.
+    state_shape: tuple[int, int, int] | None = None  # If it is not the model's own.
     kept: KeptPixels | None = None
     noise_salt: int = 0  # Mixed into each seed.
 

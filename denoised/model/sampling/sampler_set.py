@@ -54,6 +54,8 @@ class SamplerSet:
     @cached_property
     def step_ranges(self) -> dict[str, StepRange]:
         ranges = {name: sampler.step_range(self.checkpoint.schedule) for name, sampler in SAMPLERS.items()}
+        if steps := self.checkpoint.metadata.steps:
+            ranges[self.general_sampler] = ranges[self.general_sampler].model_copy(update={"default": steps})
         if self.calibration and (counts := self.fitted_steps):
             default = self.calibration.default_steps or max(counts)
             ranges[FITTED] = StepRange(min=min(counts), default=default, max=max(counts))
@@ -68,7 +70,8 @@ class SamplerSet:
     def default_sampler(self) -> str:
         metadata = self.checkpoint.metadata
         same_guidance = self.calibration and self.calibration.guidance == metadata.guidance
-        return FITTED if self._follows_flow_well and same_guidance and not metadata.sampler else self.general_sampler
+        is_open = not (metadata.sampler or metadata.steps)
+        return FITTED if self._follows_flow_well and same_guidance and is_open else self.general_sampler
 
     @property
     def general_sampler(self) -> str:
@@ -106,7 +109,7 @@ class SamplerSet:
         if steps == 0:
             return NO_STEPS
         start = None if strength is None else strength * schedule.last
-        table = general_table(schedule, sampler, steps, eta, start)
+        table = general_table(schedule, sampler, steps, eta, start, is_latent=self.checkpoint.autoencoder is not None)
         table = resampled(schedule, table, visits) if visits > 1 else table
         # Guidance takes x₀ far out of range, where diffusers' mix of clipped x₀ and unclipped ε runs away.
         if self._clips(sampler) or (guided and SAMPLERS[sampler].clips_x0_alone):

@@ -29,6 +29,7 @@ class TableRequest:
     steps: int
     eta: float = 0.0
     edit_start: float | None = None  # The timestep that an edit starts from.
+    is_latent: bool = False  # Then `ddim` keeps the checkpoint's own spacing at any count, as its pipeline does.
 
     @property
     def start(self) -> float:
@@ -38,6 +39,10 @@ class TableRequest:
     @property
     def timesteps_of_diffusers(self) -> Floats | None:
         return grids.as_diffusers(self.schedule, self.steps) if self.edit_start is None else None
+
+    @property
+    def timesteps_by_spacing(self) -> Floats | None:
+        return grids.by_spacing(self.schedule, self.steps) if self.edit_start is None else None
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,8 @@ def _ddpm(wanted: TableRequest) -> Table:
 
 def _ddim(wanted: TableRequest) -> Table:
     schedule, timesteps = wanted.schedule, wanted.timesteps_of_diffusers
+    if timesteps is None and wanted.is_latent and (spaced := wanted.timesteps_by_spacing) is not None:
+        timesteps = spaced.round()
     if timesteps is None:
         return solvers.ddim(schedule, grids.uniform(schedule, wanted.steps, wanted.start), wanted.eta)
     # diffusers lands each step one stride down, whichever timestep it evaluates next.
@@ -75,8 +82,7 @@ def _ddim(wanted: TableRequest) -> Table:
 
 
 def _euler(wanted: TableRequest, eta: float) -> Table:
-    schedule = wanted.schedule
-    timesteps = grids.as_diffusers_euler(schedule, wanted.steps) if wanted.edit_start is None else None
+    schedule, timesteps = wanted.schedule, wanted.timesteps_by_spacing
     if timesteps is None:
         return solvers.euler(schedule, grids.uniform(schedule, wanted.steps, wanted.start), eta)
     table = solvers.euler(schedule, timesteps, eta)
@@ -130,6 +136,8 @@ def follows_flow(name: str) -> bool:
     return name == FITTED or SAMPLERS[name].follows_flow
 
 
-def general_table(schedule: Schedule, name: str, steps: int, eta: float = 0.0, start: float | None = None) -> Table:
+def general_table(
+    schedule: Schedule, name: str, steps: int, eta: float = 0.0, start: float | None = None, is_latent: bool = False
+) -> Table:
     """The named sampler's table of exactly `steps` evaluations, from the top or from timestep `start`."""
-    return SAMPLERS[name].table(TableRequest(schedule, steps, eta, start))
+    return SAMPLERS[name].table(TableRequest(schedule, steps, eta, start, is_latent))

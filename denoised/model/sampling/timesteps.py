@@ -48,8 +48,8 @@ def as_diffusers(schedule: Schedule, steps: int) -> Floats | None:
     return np.arange(first, float(length), stride)[::-1].copy()
 
 
-def as_diffusers_euler(schedule: Schedule, steps: int) -> Floats | None:
-    """The timesteps of diffusers' Euler schedulers, wherever they start from enough noise, and not from too much."""
+def by_spacing(schedule: Schedule, steps: int) -> Floats | None:
+    """diffusers' timesteps at any count, wherever they start from enough noise and not from too much."""
     length = schedule.num_train_timesteps
     if schedule.timestep_spacing == "linspace":
         timesteps = np.linspace(0, schedule.last, steps)[::-1].copy()

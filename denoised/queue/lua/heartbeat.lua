@@ -1,4 +1,4 @@
--- Keep a worker, its cards and its leases alive.
+-- Keep a worker, its cards and its leases alive. Returns the versions whose tokenizers Redis lacks.
 
 local worker = key.worker(args.worker)
 for name, value in pairs(args.details) do call('HSET', worker, name, value) end
@@ -8,9 +8,10 @@ call('HSETNX', worker, 'since', now)
 call('PEXPIRE', worker, LEASE_MS)
 call('SADD', key.all_workers, worker)
 
-local queues = {}
+local queues, lacking = {}, {}
 for version, offer in pairs(args.offers) do
   call('HSET', key.cards, version, offer.card)
+  if call('STRLEN', key.tokenizers(version)) ~= offer.tokenizer_bytes then lacking[#lacking + 1] = version end
   call('HSET', worker, 'card:' .. version, offer.card)
   for _, need in ipairs(offer.meets) do call('ZADD', key.offered(version), now, need) end
   call('ZADD', key.first_seen, 'NX', now, version)
@@ -32,3 +33,4 @@ for id, execution in pairs(args.leases) do
     call('PEXPIRE', lease, LEASE_MS)
   end
 end
+return lacking

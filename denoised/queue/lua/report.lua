@@ -18,6 +18,11 @@ local function commit_files(job, report)
       job.ready = job.ready:sub(1, index) .. '1' .. job.ready:sub(index + 2)
     end
   end
+  for _, index in ipairs(report.withheld) do
+    changes['state:' .. index] = false
+    call('HDEL', key.previews(job.id), index)
+    job.ready = job.ready:sub(1, index) .. '2' .. job.ready:sub(index + 2)
+  end
   change_files(job.id, changes)
   if new_images > 0 then count('account:' .. job.owner .. ':images', new_images) end
 end
@@ -32,7 +37,7 @@ local function commit(report)
   end
 
   commit_files(job, report)
-  local saved, previewed = next(report.places), next(report.previews)
+  local saved, previewed = next(report.places) or next(report.withheld), next(report.previews)
   local advance = math.max(math.min(report.done, job.total) - job.done, 0)
   if previewed then set(job, {previewed = now}) end
   if saved or advance > 0 then

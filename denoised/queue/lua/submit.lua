@@ -12,10 +12,10 @@ end
 
 local function work_refusal()
   local most = math.min(limits.own_work, limits.work)
-  if job.total > most then return {'too_long', false, most} end
-  local own_excess = total('work:' .. job.owner) + job.total - limits.own_work
+  if work_of(job) > most then return {'too_long', false, most} end
+  local own_excess = total('work:' .. job.owner) + work_of(job) - limits.own_work
   if own_excess > 0 then return {'own_queue_full', wait_for(own_excess), limits.own_work} end
-  local excess = total('work') + job.total - limits.work
+  local excess = total('work') + work_of(job) - limits.work
   if excess > 0 then return {'queue_full', wait_for(excess)} end
 end
 

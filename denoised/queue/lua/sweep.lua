@@ -95,7 +95,7 @@ local function retire(version, queues, reason)
     end
     if budget == 0 or call('EXISTS', key.started(queue)) == 1 then return end
   end
-  call('DEL', key.queues_of(version), key.offered(version))
+  call('DEL', key.queues_of(version), key.offered(version), key.tokenizers(version))
   call('HDEL', key.cards, version)
   call('ZREM', key.first_seen, version)
   call('ZREM', key.last_seen, version)

@@ -34,6 +34,7 @@ local key = {
   queues_of = named('denoised:served:'),-- zset of a version's queues, by when each was last served
   rates = named('denoised:crew:'),      -- hash: worker -> its evaluations a second on this version
   offered = named('denoised:offered:'), -- zset of a version's precisions, tables and stores, by when a worker had each
+  tokenizers = named('denoised:tokenizers:'), -- a text version's, for counting a prompt's tokens
   cards = 'denoised:cards',             -- hash: version -> card
   first_seen = 'denoised:first-seen',   -- zsets of versions, by time
   last_seen = 'denoised:last-seen',

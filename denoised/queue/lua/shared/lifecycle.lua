@@ -31,7 +31,7 @@ local function register(job)
 end
 
 local function next_ticket(job)
-  return math.max(call('HINCRBY', key.tally(job.origin), 'accepted', job.total + 1) - job.total - 1, 0)
+  return math.max(call('HINCRBY', key.tally(job.origin), 'accepted', work_of(job) + 1) - work_of(job) - 1, 0)
 end
 
 local function enqueue(job, push)

@@ -17,7 +17,7 @@ end
 local function charge_of(job)
   local charge = {owner = job.owner, origin = job.origin, replay = job.replay, bytes = job.bytes, memory = job.memory}
   if not job.expires then
-    charge.bytes, charge.reserved, charge.work, charge.unfinished = job.reserved, job.reserved, job.total, work_left(job)
+    charge.bytes, charge.reserved, charge.work, charge.unfinished = job.reserved, job.reserved, work_of(job), work_left(job)
     charge.waiting = not job.execution and work_left(job) or nil
   end
   return charge

@@ -1,0 +1,1 @@
+call('SET', key.tokenizers(args.version), ARGV[2])
