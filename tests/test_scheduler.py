@@ -1,6 +1,7 @@
 """The scheduler and the engine, with no process or Redis."""
 
 from collections import Counter
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -20,10 +21,10 @@ from denoised.worker.turns import Turns
 from tests.pictures import file_of, quarters
 
 
-def task(group="a", n=1, scratch=None, **fields):
+def task(group="a", n=1, scratch=None, weight=1, **fields):
     request = {"model": "m", "fingerprint": "f", "n": n, "seed": 0, "sampler": "ddpm", "steps": 10} | fields
     claim = Claim("id", "execution", group, b"", "0" * n, False, "redis", {})
-    return Task(claim, ResolvedRequest(**request), scratch or {})
+    return Task(claim, ResolvedRequest(**request), scratch or {}, weight)
 
 
 def scheduler_of(batch, *tasks):
@@ -139,6 +140,31 @@ def test_a_latent_model_takes_one_stage_in_a_turn(latent):
     engine, job = engine_with(Pipeline.untuned(checkpoints.load(str(latent))), {"n": 2, "steps": 1})
     stages = [(engine.turn(), job.images_left, len(job.decoded)) for _ in range(4)]
     assert stages == [(False, 2, 0), (False, 0, 0), (True, 0, 1), (True, 0, 2)]
+
+
+def test_a_small_picture_takes_a_whole_slot_and_a_large_one_more():
+    small, large = task(n=99, weight=0.25), task(n=99, weight=4)
+    assert [scheduler_of(8, each).to_denoise()[each] for each in (small, large)] == [8, 2]
+
+
+@pytest.mark.parametrize("stage", ["prepare", "step", "decode"])
+def test_a_picture_too_large_for_memory_fails_alone(latent, monkeypatch, stage):
+    pipeline, original = Pipeline.untuned(checkpoints.load(str(latent)), batch=1), getattr(Pipeline, stage)
+
+    def short_of_memory(self, first, *others):
+        is_large = (
+            first.width == 32 if stage == "prepare" else (first[0].x if stage == "step" else first).shape[-1] == 16
+        )
+        if is_large:
+            raise MemoryError
+        return original(self, first, *others)
+
+    monkeypatch.setattr(Pipeline, stage, short_of_memory)
+    engine, large, usual = engine_with(pipeline, {"steps": 2, "width": 32, "weight": 2}, {"steps": 5})
+    for _ in range(20):
+        with suppress(MemoryError):
+            engine.turn()
+    assert ("smaller width" in large.error, len(usual.decoded), engine.scheduler.tasks) == (True, 1, [])
 
 
 @pytest.mark.parametrize("misfit", [{"fingerprint": "other"}, {"steps": 2000}, {"strength": 1}, {"label_pin": "1:a"}])

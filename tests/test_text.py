@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from diffusers import DDIMScheduler, EulerAncestralDiscreteScheduler, EulerDiscreteScheduler
+from diffusers import DDIMScheduler, EulerAncestralDiscreteScheduler, EulerDiscreteScheduler, StableDiffusionPipeline
 from peft import LoraConfig, get_peft_model_state_dict
 
 import denoised
@@ -115,6 +115,26 @@ def test_the_picture_is_the_pipelines(tmp_path, family, sampler, scheduler, fiel
     assert np.abs(ours - theirs).max() <= 2 < np.abs(other - theirs).max()
 
 
+@pytest.mark.parametrize(
+    ("sampler", "kind"),
+    [("ddim", DDIMScheduler), ("euler", EulerDiscreteScheduler), ("euler-a", EulerAncestralDiscreteScheduler)],
+)
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+def test_an_early_pipelines_outdated_settings_are_mended_as_diffusers_mends_them(text, tmp_path, sampler, kind):
+    folder = shutil.copytree(text, tmp_path / "early")
+    outdated = SCHEDULE | {"_class_name": "DDIMScheduler", "clip_sample": True, "steps_offset": 0}
+    (folder / "scheduler/scheduler_config.json").write_text(json.dumps(outdated))
+    config = json.loads((folder / "unet/config.json").read_text()) | {"_diffusers_version": "0.2.2", "sample_size": 32}
+    (folder / "unet/config.json").write_text(json.dumps(config))
+    oracle, model = StableDiffusionPipeline.from_pretrained(folder), load(folder)
+    oracle.scheduler = kind.from_config(oracle.scheduler.config)
+    assert model.card.width == 2 * oracle.unet.config.sample_size == 128
+    size = {"width": 16, "height": 16}
+    [theirs] = oracle(PROMPT, generator=torch.Generator().manual_seed(1), num_inference_steps=5, **size).images
+    [ours] = model.generate(prompt=PROMPT, seed=1, sampler=sampler, steps=5, **size)
+    assert np.abs(np.asarray(ours, int) - theirs).max() <= 2
+
+
 def test_files_as_older_libraries_saved_them(text, model, tmp_path):
     folder = shutil.copytree(text, tmp_path / "old")
     tensors = safetensors.torch.load((folder / "text_encoder/model.safetensors").read_bytes())
@@ -128,6 +148,7 @@ def test_files_as_older_libraries_saved_them(text, model, tmp_path):
     (folder / "tokenizer/merges.txt").write_text("#version: 0.2\n")
     request = {"prompt": PROMPT, "seed": 1, "steps": 2}
     assert load(folder).generate(**request)[0].tobytes() == model.generate(**request)[0].tobytes()
+    assert load(folder).card.fingerprint == model.card.fingerprint
 
     del nested["text_model.final_layer_norm.bias"]
     torch.save(nested, folder / "text_encoder/pytorch_model.bin")
@@ -202,7 +223,14 @@ def test_the_safety_checker_gives_diffusers_verdicts_unless_it_is_turned_off(che
     with pytest.raises(denoised.Withheld, match=f"withheld {sum(verdicts)} of 6") as refusal:
         load(folder).generate(**CHECKED_REQUEST)
     assert [image is None for image in refusal.value.images] == verdicts
-    assert len(load(f"{folder}?safety_checker=off").generate(**CHECKED_REQUEST)) == 6
+    unchecked = load(f"{folder}?safety_checker=off")
+    assert len(unchecked.generate(**CHECKED_REQUEST)) == 6
+    assert unchecked.card.fingerprint != load(folder).card.fingerprint  # So that they share no queue.
+    blurred, sharp = (next(each.trajectory(seed=1, width=32, height=32))[0] for each in (load(folder), unchecked))
+    assert (
+        np.abs(np.diff(np.asarray(blurred, int), axis=0)).mean()
+        < np.abs(np.diff(np.asarray(sharp, int), axis=0)).mean() / 2
+    )
 
 
 @pytest.mark.processes
@@ -231,6 +259,12 @@ class TestServed:
         assert [client.pictures(job) for job in jobs] == alone
         assert client.draw(**png.provenance(alone[1][1])["request"]) == alone[1][1:]
         assert np.array_equal(png.decode(alone[1][0]), model.generate(**requests[1])[0])
+        assert client.post("/v1/generate", json={"prompt": "hunter2" * 9}).status_code == 422
+        pause(service.worker)
+        damaged = client.submit(prompt="hunter2")
+        service.redis.hset(f"rq:job:{damaged['id']}", "description", '{"prompt": "hunter2"}')
+        resume(service.worker)
+        service.await_log(service.worker, "malformed payload", 10)
         assert "hunter2" not in service.logs()
 
     def test_a_long_prompt_is_refused_at_once_even_after_redis_lost_the_tokenizer(self, service):

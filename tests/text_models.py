@@ -27,7 +27,7 @@ from transformers import (
 from tests.models import TINY_AUTOENCODER, with_random_norms
 
 TOKENS = 24
-SCHEDULE = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.004, "steps_offset": 1}
+SCHEDULE = {"beta_schedule": "scaled_linear", "beta_start": 0.00085, "beta_end": 0.012, "steps_offset": 1}
 _LAYERS = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 3}
 _UNET = {
     "sample_size": 8,

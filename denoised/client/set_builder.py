@@ -60,7 +60,10 @@ class SetBuilder:
         with locked(folder, "another `denoised generate` is filling it"):
             picture_set = open_set(folder, manifest)
             missing = sum(count for _, count in picture_set.missing(n))
-            size = 1 if prompts else _job_size(self._card(manifest.request), trial["progress"]["total"], missing)
+            card = self._card(manifest.request) | {
+                k: v for k, v in manifest.request.items() if k in ("width", "height")
+            }
+            size = 1 if prompts else _job_size(card, trial["progress"]["total"], missing)
             with Progress(*Progress.get_default_columns(), MofNCompleteColumn()) as bar:
                 task = bar.add_task("drawing", total=n, completed=n - missing)
                 try:

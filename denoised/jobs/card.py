@@ -42,6 +42,7 @@ class Defaults(BaseModel):
     guidance: float | None  # None for a model that cannot be guided.
     strength: float = 0.5
     masked_strength: float = 1.0
+    resample: int | None = None  # None if it depends on the steps.
 
 
 class Card(BaseModel):

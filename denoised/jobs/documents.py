@@ -1,6 +1,6 @@
 """A job as JSON, with its URLs."""
 
-from denoised.jobs.job import Job, StoredJob
+from denoised.jobs.job import DRAWN, WITHHELD, Job, StoredJob
 from denoised.pictures import png
 
 
@@ -31,9 +31,9 @@ def document(root_path: str, job: StoredJob) -> Job:
             "images": [
                 {"index": i, "seed": job.seed_of(i), "url": f"{url}/images/{i}.png{token}"}
                 for i, ready in enumerate(job.ready)
-                if ready == "1"
+                if ready == DRAWN
             ],
-            "withheld": [i for i, ready in enumerate(job.ready) if ready == "2"],
+            "withheld": [i for i, ready in enumerate(job.ready) if ready == WITHHELD],
             "seeds": [job.seed_of(i) for i in range(len(job.ready))],
             "grid_columns": png.columns_for(len(job.ready)),
             "urls": {name: url + path + token for name, path in links.items()},

@@ -7,6 +7,8 @@ from pydantic import BaseModel, Field, Json, field_validator
 
 from denoised.jobs.request import ResolvedRequest
 
+UNDRAWN, DRAWN, WITHHELD = "012"
+
 Status = Literal["queued", "running", "succeeded", "failed", "canceled"]
 STATUS_OF_RQ: dict[str, Status] = {
     "queued": "queued",
@@ -41,7 +43,7 @@ class StoredJob(BaseModel):
     metadata: Json[dict[str, Any]] | None = None
     webhook: Delivery | None = None
     token: str
-    ready: str  # For each image: "0" until it is drawn, then "1", or "2" if it is withheld.
+    ready: str  # UNDRAWN, DRAWN or WITHHELD for each image.
     done: int
     total: int
     attempts: int = 0

@@ -1,5 +1,7 @@
 """What a caller may ask for, and the same with every default resolved."""
 
+import json
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -8,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 MAX_IMAGES = 256
 MAX_STEPS = 10_000
 SEEDS = 2**32
+LEAST_WEIGHT = 0.25  # However small a picture, each evaluation reads all the weights.
 FITTED = "fitted"  # The sampler whose tables come from calibration.
 
 Class = TypeVar("Class")
@@ -132,9 +135,17 @@ class ResolvedRequest(BaseModel):
     def evaluations_per_image(self) -> int:
         return self.noise_levels * (self.resample or 1) * evaluations_per_step(self.guidance_scale)
 
+    def size(self, own_width: int, own_height: int) -> tuple[int, int]:
+        return self.width or own_width, self.height or own_height
+
     def weight(self, own_width: int, own_height: int) -> float:
         """What one of its evaluations costs, in those of its model's own size."""
-        return (self.width or own_width) * (self.height or own_height) / (own_width * own_height)
+        return max(math.prod(self.size(own_width, own_height)) / (own_width * own_height), LEAST_WEIGHT)
+
+    @property
+    def text_bytes(self) -> int:
+        """What its prompts add to each PNG's record."""
+        return sum(len(json.dumps(text)) for text in (self.prompt, self.negative_prompt) if text)
 
     def seed_of(self, index: int) -> int:
         return seed_of(self.seed, index)

@@ -197,10 +197,11 @@ def _edit_fields(request: EditRequest, card: Card, steps: int) -> dict[str, Any]
         if request.resample is not None:
             raise UserError(f"resample={request.resample} needs a mask")
         return {"strength": card.defaults.strength if request.strength is None else request.strength}
+    by_steps = min(max(INPAINTING_EVALUATIONS // steps, 1), MOST_DEFAULT_RESAMPLES)
     return {
         "strength": card.defaults.masked_strength if request.strength is None else request.strength,
         "repaint": request.repaint,
-        "resample": request.resample or min(max(INPAINTING_EVALUATIONS // steps, 1), MOST_DEFAULT_RESAMPLES),
+        "resample": request.resample or card.defaults.resample or by_steps,
     }
 
 

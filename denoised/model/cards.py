@@ -5,7 +5,7 @@ from denoised.model.checkpoints import Checkpoint
 from denoised.model.pipeline import Pipeline
 from denoised.model.sampling.first_version import FirstSamplerSet
 from denoised.model.sampling.sampler_set import SamplerSet
-from denoised.model.sampling.samplers import follows_flow
+from denoised.model.sampling.samplers import needs_trained_model
 
 MOST_ENLARGEMENT = 2  # Of a side. Far past its training size, a model repeats its subject.
 
@@ -22,7 +22,7 @@ def card_of(name: str, samplers: SamplerSet) -> Card:
     checkpoint, calibration = samplers.checkpoint, samplers.calibration
     steps, unsafe = dict(samplers.step_ranges), {}
     if not samplers.flow_is_safe:
-        for sampler in filter(follows_flow, samplers.step_ranges):
+        for sampler in filter(needs_trained_model, samplers.step_ranges):
             if sampler != checkpoint.metadata.sampler:  # The one that the model's owner has named stays.
                 unsafe[sampler] = steps.pop(sampler)
     counts = samplers.fitted_steps
@@ -54,6 +54,7 @@ def card_of(name: str, samplers: SamplerSet) -> Card:
             sampler=samplers.default_sampler,
             steps=steps[samplers.default_sampler].default,
             general_sampler=samplers.general_sampler,
+            resample=1 if checkpoint.text_encoder else None,  # The prompt says what fits, and a step costs much.
             guidance=checkpoint.metadata.guidance
             if checkpoint.null_label is not None or checkpoint.text_encoder
             else None,

@@ -16,6 +16,7 @@ from denoised.model.runtime.runner import TOLERANCE, relative_distance
 log = logging.getLogger(__name__)
 
 PROBE_SIDE = 16  # In latent cells.
+BLURRED_SIDE = 8
 
 
 class LatentCodec:
@@ -24,11 +25,17 @@ class LatentCodec:
     is_lossless = False
 
     def __init__(
-        self, autoencoder: Autoencoder, state_shape: tuple[int, int, int], pixels: PixelCodec, precision: str
+        self,
+        autoencoder: Autoencoder,
+        state_shape: tuple[int, int, int],
+        pixels: PixelCodec,
+        precision: str,
+        blurs_previews: bool,
     ) -> None:
+        """`blurs_previews` is for a model whose finished pictures may be withheld."""
         self.state_shape, self._pixels, self._device = state_shape, pixels, pixels.device
         self._autoencoder, self._stride = autoencoder.to(self._device), autoencoder.config.stride
-        self._precision = precision
+        self._precision, self._blurs_previews = precision, blurs_previews
 
     def encode(self, pixels: np.ndarray) -> Tensor:
         return torch.cat([self._autoencoder.encode(picture[None]) for picture in self._pixels.encode(pixels)])
@@ -41,7 +48,11 @@ class LatentCodec:
         return self._pixels.decode(torch.cat([self._run(self._decoder, state[None]) for state in states]))
 
     def preview(self, states: Tensor) -> np.ndarray:
-        cells = np.insert(states.cpu().numpy(), 0, 1, axis=1)
+        states = states.cpu()
+        if self._blurs_previews:
+            coarse = F.adaptive_avg_pool2d(states, BLURRED_SIDE)
+            states = F.interpolate(coarse, states.shape[2:], mode="bilinear")
+        cells = np.insert(states.numpy(), 0, 1, axis=1)
         colours = to_pixels(np.einsum("nlhw,lc->nchw", cells, self._colours), self._pixels.bit_depth)
         return colours.repeat(self._stride, axis=1).repeat(self._stride, axis=2)
 

@@ -53,7 +53,17 @@ class Pipeline:
         pixels = PixelCodec(checkpoint.shape, checkpoint.metadata.bit_depth, self.device)
         if checkpoint.autoencoder is None:
             return pixels
-        return LatentCodec(checkpoint.autoencoder, checkpoint.state_shape, pixels, self.precision)
+        return LatentCodec(
+            checkpoint.autoencoder,
+            checkpoint.state_shape,
+            pixels,
+            self.precision,
+            blurs_previews=checkpoint.safety_checker is not None,
+        )
+
+    @property
+    def has_costly_codec(self) -> bool:
+        return self.checkpoint.autoencoder is not None
 
     @cached_property
     def samplers_by_fingerprint(self) -> dict[str, SamplerSet]:
@@ -88,7 +98,7 @@ class Pipeline:
     ) -> Recipe:
         checkpoint, stride = self.checkpoint, self.checkpoint.stride
         channels, own_height, own_width = checkpoint.shape
-        height, width = request.height or own_height, request.width or own_width
+        width, height = request.size(own_width, own_height)
         state_shape = (checkpoint.state_shape[0], height // stride, width // stride)
         if self._prompter:
             texts = (request.prompt or "", request.negative_prompt)

@@ -20,7 +20,7 @@ from redis.commands.core import AsyncScript
 from rq.utils import utcformat
 
 from denoised.jobs.card import Card, merged
-from denoised.jobs.job import StoredJob
+from denoised.jobs.job import UNDRAWN, StoredJob
 from denoised.jobs.place import REDIS_STORE, Place, parse_places
 from denoised.jobs.request import ResolvedRequest
 from denoised.jobs.resolving import at_size
@@ -115,7 +115,7 @@ class ApiQueue:
             "submit",
             job=_fields_of(job),
             inputs={name: str(place) for name, place in job.inputs.items()},
-            image_bytes=job.request.n * at_size(job.card, job.request).png_bytes,
+            image_bytes=job.request.n * (at_size(job.card, job.request).png_bytes + job.request.text_bytes),
             limits=scripts.without_none(limits._asdict()),
         )
         if outcome != b"accepted":
@@ -221,7 +221,7 @@ def _fields_of(job: NewJob) -> dict[str, Any]:
         "token": secrets.token_urlsafe(18),
         "total": request.n * request.evaluations_per_image,
         "weight": request.weight(job.card.width, job.card.height),
-        "ready": "0" * request.n,
+        "ready": UNDRAWN * request.n,
         "store": job.store,
         "input_store": next((place.store for place in job.inputs.values() if place.store != REDIS_STORE), None),
         "table": request.table,

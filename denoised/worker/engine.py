@@ -7,6 +7,8 @@ import itertools
 import logging
 import time
 from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -21,6 +23,8 @@ from denoised.worker.task import MALFORMED, Task
 log = logging.getLogger(__name__)
 
 RATE_HALF_LIFE_SECONDS = 5
+TRIES_OF_A_LARGE_PICTURE = 4
+TOO_LARGE = "its worker has too little memory for a picture of this size; ask for a smaller width and height"
 
 
 class Engine:
@@ -36,7 +40,7 @@ class Engine:
     def turn(self) -> bool:
         """One batch of each stage; for a latent model, one thing of one. Returns whether an image was finished."""
         self._busy_since = self._busy_since or time.monotonic()
-        stepped, decoded = self._one_stage() if self.pipeline.checkpoint.autoencoder else self._every_stage()
+        stepped, decoded = self._one_stage() if self.pipeline.has_costly_codec else self._every_stage()
         self.scheduler.forget_finished()
         self._account(stepped)
         return decoded > 0
@@ -48,12 +52,32 @@ class Engine:
 
     def _one_stage(self) -> tuple[list[Task], int]:
         """An autoencoder can take longer than a step, and the worker's other models wait for the whole turn."""
-        if images := self.scheduler.to_decode():
-            return [], self._decode(Counter([next(iter(images))]))
-        if tasks := self.scheduler.to_encode():
-            self._encode(tasks[0])
-            return [], 0
-        return self._denoise(self.scheduler.to_denoise()), 0
+        stepped, decoded = list[Task](), 0
+        if to_decode := list(self.scheduler.to_decode())[:1]:
+            with self._failing_if_too_large(to_decode):
+                decoded = self._decode(Counter(to_decode))
+        elif to_encode := self.scheduler.to_encode()[:1]:
+            with self._failing_if_too_large(to_encode):
+                self._encode(*to_encode)
+        else:
+            images = self.scheduler.to_denoise()
+            with self._failing_if_too_large(list(images.elements())):
+                stepped = self._denoise(images)
+        return stepped, decoded
+
+    @contextmanager
+    def _failing_if_too_large(self, task_of_each_image: Collection[Task]) -> Iterator[None]:
+        """A smaller batch cannot help one picture that is larger than the model's own, and it would stop all others."""
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            [task, *others] = task_of_each_image
+            if others or task.weight <= 1 or not is_out_of_memory(error):
+                raise
+            task.failed_allocations += 1
+            if task.failed_allocations < TRIES_OF_A_LARGE_PICTURE:
+                raise
+            task.error = TOO_LARGE
 
     def _encode(self, task: Task) -> None:
         try:
@@ -64,7 +88,8 @@ class Engine:
             log.error("job %r does not fit its model: %r", task.claim.id, error)
             task.error = MALFORMED
         except (RuntimeError, MemoryError) as error:
-            task.lacks_memory = is_out_of_memory(error)  # Or it would come first in every turn, and stop the others.
+            # Or it would come first in every turn, and stop the others.
+            task.lacks_memory = is_out_of_memory(error) and task.weight <= 1
             raise
 
     def _denoise(self, images: Counter[Task]) -> list[Task]:
@@ -121,6 +146,8 @@ class Engine:
         self.totals["evaluations"] += evaluations
         self.totals["slots"] += max(self.scheduler.batch, evaluations)
         kept = 0.5 ** (seconds / RATE_HALF_LIFE_SECONDS)
-        self._recent_evaluations = self._recent_evaluations * kept + sum(task.slots_per_image for task in stepped)
+        self._recent_evaluations = self._recent_evaluations * kept + sum(
+            task.evaluations_per_step * task.weight for task in stepped
+        )
         self._recent_seconds = self._recent_seconds * kept + seconds
         self.rate = self._recent_evaluations / self._recent_seconds

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from denoised.jobs.job import UNDRAWN
 from denoised.jobs.request import ResolvedRequest, evaluations_per_step
 from denoised.queue.worker import Claim
 
@@ -27,11 +28,11 @@ class Task:
         self.claim, self.request, self.files = claim, request, files
         self.group = claim.queue  # Slots are shared among groups first, then among each one's tasks.
         self.evaluations_per_step, self.weight = evaluations_per_step(request.guidance_scale), weight
-        self.slots_per_image = self.evaluations_per_step * weight
+        self.slots_per_image = self.evaluations_per_step * max(weight, 1)
 
         # Written by the engine's thread. The I/O thread may read them at any time.
         self.recipe: Recipe | None = None  # None until its condition has been encoded.
-        self.unstarted = deque(index for index, ready in enumerate(claim.ready) if ready == "0")
+        self.unstarted = deque(index for index, ready in enumerate(claim.ready) if ready == UNDRAWN)
         self.rows: dict[int, Row] = {}
         self.denoised: dict[int, Tensor] = {}
         self.decoded: deque[tuple[int, np.ndarray]] = deque()  # The I/O thread takes them out.
@@ -41,6 +42,7 @@ class Task:
         self.evaluations_left = self.images_left * request.evaluations_per_image
         self.error: str | None = None
         self.lacks_memory = False  # To encode its condition here, so it is handed back.
+        self.failed_allocations = 0
         self.last_served = 0
 
         # Written by the I/O thread.

@@ -13,7 +13,7 @@ from denoised.app.problems import Problem, documented
 from denoised.app.routes.jobs import JobId
 from denoised.app.service import service_of
 from denoised.app.streaming import consume, next_piece, stream, unless_hung_up
-from denoised.jobs.job import StoredJob
+from denoised.jobs.job import DRAWN, UNDRAWN, WITHHELD, StoredJob
 from denoised.jobs.place import Place
 from denoised.jobs.request import MAX_IMAGES
 from denoised.jobs.resolving import at_size
@@ -46,9 +46,9 @@ async def read_image(request: Request, job_id: JobId, index: Annotated[int, Path
     job, places = await service.queue.locate(job_id, service.access.reader(request), min(index, MAX_IMAGES))
     if index >= len(job.ready):
         raise Problem(404, f"the job's images are numbered 0 to {len(job.ready) - 1}")
-    if job.ready[index] == "2":
+    if job.ready[index] == WITHHELD:
         raise Problem(409, f"the model's safety checker has withheld image {index}")
-    if job.ready[index] == "0":
+    if job.ready[index] == UNDRAWN:
         raise _not_drawn(job, f"image {index} is not drawn")
     return await _image(request, job, index, places)
 
@@ -113,11 +113,11 @@ async def _image(request: Request, job: StoredJob, index: int, places: dict[int,
 
 async def _all_images(request: Request, job_id: str, caller: Caller) -> tuple[StoredJob, dict[int, Place]]:
     job, places = await service_of(request).queue.locate(job_id, caller)
-    if job.ended and "2" in job.ready and "1" not in job.ready:
+    if job.ended and WITHHELD in job.ready and DRAWN not in job.ready:
         raise Problem(409, "the model's safety checker has withheld every picture; try another prompt or seed")
-    if not job.ended or "1" not in job.ready:
+    if not job.ended or DRAWN not in job.ready:
         raise _not_drawn(job, "the images are not drawn")
-    if len(places) < job.ready.count("1"):
+    if len(places) < job.ready.count(DRAWN):
         raise ObjectMissing(f"some images of job {job.id}")
     return job, places
 

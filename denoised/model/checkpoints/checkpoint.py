@@ -63,7 +63,7 @@ class Checkpoint:
     def fingerprint(self) -> str:
         """Covers what decides pixels: not file formats, names, or the defaults that a job has resolved."""
         metadata = self.metadata.model_dump(include={"bit_depth", "value_range"})
-        text = {"text": self.text_encoder.digest} if self.text_encoder else {}
+        text = {"text": self.text_encoder.digest, "checked": bool(self.safety_checker)} if self.text_encoder else {}
         return self._digest(metadata | {"classes": len(self.classes)} | text)
 
     @cached_property

@@ -8,7 +8,7 @@ from denoised.errors import UserError
 from denoised.model.checkpoints import text_parts
 from denoised.model.checkpoints.configs import Config, parse, read_json
 from denoised.model.checkpoints.metadata import Metadata
-from denoised.model.checkpoints.schedulers import read_schedule
+from denoised.model.checkpoints.schedulers import as_text_pipelines_run_it, read_schedule
 from denoised.model.checkpoints.text_parts import TextLayout
 from denoised.model.checkpoints.weight_files import DIFFUSERS_STEM, Exists, weights_in
 from denoised.model.diffusion.schedule import Schedule
@@ -30,8 +30,6 @@ _EMA_SETTINGS = {"decay", "min_decay", "optimization_step", "update_after_step",
 _AUTOENCODERS: dict[str, type[AutoencoderArchitecture]] = {"AutoencoderKL": KLArchitecture, "VQModel": VQArchitecture}
 _SERVED_PARTS = {"unet", "scheduler", "mel", *_AUTOENCODER_PARTS}  # `mel` turns a picture into sound afterwards.
 _SERVED_PARTS |= text_parts.PARTS | text_parts.UNUSED_PARTS
-# The guidance is that of diffusers' pipelines.
-_SD_DEFAULTS, _SDXL_DEFAULTS = ({"sampler": "dpmpp", "guidance": guidance} for guidance in (7.5, 5.0))
 
 
 class Layout(NamedTuple):
@@ -73,7 +71,9 @@ def describe(folder: Path, options: Config, exists: Exists = Path.exists) -> Lay
     schedule_file = _find_schedule(folder)
     schedule = read_schedule(schedule_file, is_latent=pipeline.autoencoder_folder is not None)
     unet = _read_unet(unet_files[0].with_name("config.json"), schedule, pipeline)
-    metadata = _metadata(folder, unet, options)
+    if isinstance(unet, TextArchitecture):
+        schedule = as_text_pipelines_run_it(schedule, schedule_file, bool(unet.addition_embed_type))
+    metadata = _metadata(pipeline.home, unet, schedule, options)
     autoencoder, autoencoder_files, text = None, list[Path](), None
     if pipeline.autoencoder_folder:
         autoencoder = _read_autoencoder(pipeline.autoencoder_folder / "config.json", _trunk(unet))
@@ -134,6 +134,8 @@ def _read_unet(path: Path, schedule: Schedule, pipeline: _Pipeline) -> Architect
         raise UserError(
             f'{path.name} does not say what size it draws; put the size that it was trained on in "sample_size"'
         )
+    if pipeline.takes_text and re.match(r"0\.[0-8]\.", str(config.get("_diffusers_version"))):
+        config["sample_size"] = 64 if config["sample_size"] == 32 else config["sample_size"]  # As diffusers mends it.
     kind: type[Architecture | TextArchitecture] = TextArchitecture if pipeline.takes_text else Architecture
     whole = parse(kind, config, path, _EMA_SETTINGS)
     unet = _trunk(whole)
@@ -161,10 +163,12 @@ def _read_autoencoder(path: Path, unet: Architecture) -> AutoencoderArchitecture
     return autoencoder
 
 
-def _metadata(folder: Path, unet: Architecture | TextArchitecture, options: Config) -> Metadata:
-    path, defaults = folder / "denoised.json", {}
+def _metadata(folder: Path, unet: Architecture | TextArchitecture, schedule: Schedule, options: Config) -> Metadata:
+    path, defaults = folder / "denoised.json", Config()
     if isinstance(unet, TextArchitecture):
-        defaults = _SDXL_DEFAULTS if unet.addition_embed_type else _SD_DEFAULTS
+        # Few-step models are trained on the trailing timesteps, which `euler` keeps. The guidance is diffusers'.
+        sampler = "euler" if schedule.timestep_spacing == "trailing" else "dpmpp"
+        defaults = {"sampler": sampler, "guidance": 5.0 if unet.addition_embed_type else 7.5}
     stored = defaults | (read_json(path) if path.exists() else {})
     parse(Metadata, stored, path)
     metadata = parse(Metadata, stored | options, Path("the options after its name"))

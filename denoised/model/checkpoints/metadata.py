@@ -14,7 +14,7 @@ class Metadata(BaseModel):
     classes: tuple[str, ...] | None = None
     guidance: float = 1.0  # The default scale. Guiding needs one class embedding more than `classes`.
     sampler: str | None = None  # The default, even over a fitted one.
-    steps: int | None = Field(None, ge=1, exclude_if=lambda steps: steps is None)  # That sampler's default.
+    steps: int | None = Field(None, ge=1, exclude_if=lambda steps: steps is None)  # The default.
     safety_checker: bool = Field(True, exclude_if=bool)  # Whether to run the one that a pipeline has.
     bit_depth: Literal[8, 16] = 8
     value_range: tuple[float, float] | None = None  # The training values that became black and white.

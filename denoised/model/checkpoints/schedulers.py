@@ -50,8 +50,14 @@ def read_schedule(path: Path, is_latent: bool) -> Schedule:
     return parse(Schedule, config, path, _SOLVER_SETTINGS | _FLOW_SWITCHES)
 
 
+def as_text_pipelines_run_it(schedule: Schedule, path: Path, is_sdxl: bool) -> Schedule:
+    """They mend settings that many files have wrong: latents are never clipped, and SD's steps are offset by one."""
+    changes = {"clip_sample": False, "names_spacing": "timestep_spacing" in read_json(path)}
+    return Schedule.model_validate(schedule.model_dump() | changes | ({} if is_sdxl else {"steps_offset": 1}))
+
+
 def config_of(schedule: Schedule) -> Config:
-    ours = {"process", "sigma_min", "sigma_max", "set_alpha_to_one", "score_network"}
+    ours = {"process", "sigma_min", "sigma_max", "set_alpha_to_one", "score_network", "names_spacing"}
     unused = {name for name in ours if getattr(schedule, name) == Schedule.model_fields[name].default}
     return {
         "_class_name": "DDPMScheduler" if schedule.process == "ddpm" else OURS,

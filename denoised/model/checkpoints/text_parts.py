@@ -22,6 +22,7 @@ _CLASSES = {
     "": {"CLIPTextModel": "CLIPTokenizer", "T5EncoderModel": "T5Tokenizer"},
     "_2": {"CLIPTextModelWithProjection": "CLIPTokenizer"},
 }
+_SETTINGS_WITHOUT_WEIGHTS = ("num_attention_heads", "hidden_act", "dense_act_fn", "use_attention_mask")
 _STEMS = {".safetensors": "model", ".bin": "pytorch_model"}
 _LONGEST_PROMPT = 4096  # In tokens. A tokenizer with no limit of its own gives an enormous number.
 
@@ -52,6 +53,13 @@ def describe(home: Path, index: Config, parts: dict[str, str], checks_safety: bo
     tokens = read_json(home / "tokenizer/tokenizer_config.json").get("model_max_length")
     if not isinstance(tokens, int) or not 2 < tokens <= _LONGEST_PROMPT:
         raise UserError("its tokenizer_config.json needs a model_max_length: 77 for Stable Diffusion")
+    for suffix in classes:
+        if tokens > (
+            positions := read_json(home / f"text_encoder{suffix}/config.json").get("max_position_embeddings", tokens)
+        ):
+            raise UserError(
+                f"its tokenizer's model_max_length is {tokens}, and its text encoder takes only {positions}"
+            )
 
     def files_of(part: str) -> list[Path]:
         if not (files := weights_in(home / part, exists, _STEMS)):
@@ -79,9 +87,7 @@ def read_encoder(found: TextLayout) -> TextEncoder:
         models.append(
             TextModel(_read_tokenizer(getattr(transformers, _CLASSES[suffix][kind]), tokenizer_folder), network)
         )
-        for path in [config_file, *files, *sorted(tokenizer_folder.glob("[!.]*.*"))]:
-            with path.open("rb") as file:
-                digest.update(hashlib.file_digest(file, "sha256").digest())
+        digest.update(_digest_of(models[-1]))
     return TextEncoder(models, found.tokens, found.blank_is_zeros, digest.hexdigest())
 
 
@@ -93,6 +99,17 @@ def read_checker(found: TextLayout) -> SafetyChecker | None:
     config: Any = transformers.CLIPConfig.from_dict(read_json(found.checker_files[0].with_name("config.json")))
     checker = SafetyChecker(transformers.CLIPVisionModel(config.vision_config), config.projection_dim)
     return _filled(checker, found.checker_files)
+
+
+def _digest_of(model: TextModel) -> bytes:
+    """Of what decides its output, whatever its files' formats."""
+    settings = [getattr(model.network.config, name, None) for name in _SETTINGS_WITHOUT_WEIGHTS]
+    vocabulary = sorted(model.tokenizer.get_vocab().items())
+    digest = hashlib.sha256(repr((settings, vocabulary, model.tokenizer.pad_token_id)).encode())
+    tensors = {str(_without_wrappers(name)): tensor for name, tensor in model.network.state_dict().items()}
+    for _, tensor in sorted(tensors.items()):
+        digest.update(tensor.contiguous().numpy().data)
+    return digest.digest()
 
 
 def _read_tokenizer(kind: Any, folder: Path) -> Any:

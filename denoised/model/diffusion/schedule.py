@@ -41,6 +41,7 @@ class Schedule(BaseModel):
     clip_sample: bool = True
     clip_sample_range: float = 1.0
     timestep_spacing: Literal["leading", "trailing", "linspace"] = "leading"
+    names_spacing: bool = True  # If its file does not, each of diffusers' schedulers has its own default.
     steps_offset: int = Field(0, ge=0)
     set_alpha_to_one: bool = True
     thresholding: Literal[False] = False

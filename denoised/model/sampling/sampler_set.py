@@ -54,8 +54,10 @@ class SamplerSet:
     @cached_property
     def step_ranges(self) -> dict[str, StepRange]:
         ranges = {name: sampler.step_range(self.checkpoint.schedule) for name, sampler in SAMPLERS.items()}
-        if steps := self.checkpoint.metadata.steps:
-            ranges[self.general_sampler] = ranges[self.general_sampler].model_copy(update={"default": steps})
+        steps = self.checkpoint.metadata.steps
+        for allowed in ranges.values():
+            if steps and allowed.min <= steps <= allowed.max:
+                allowed.default = steps
         if self.calibration and (counts := self.fitted_steps):
             default = self.calibration.default_steps or max(counts)
             ranges[FITTED] = StepRange(min=min(counts), default=default, max=max(counts))

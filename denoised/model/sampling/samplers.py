@@ -40,9 +40,8 @@ class TableRequest:
     def timesteps_of_diffusers(self) -> Floats | None:
         return grids.as_diffusers(self.schedule, self.steps) if self.edit_start is None else None
 
-    @property
-    def timesteps_by_spacing(self) -> Floats | None:
-        return grids.by_spacing(self.schedule, self.steps) if self.edit_start is None else None
+    def timesteps_by(self, spacing: str) -> Floats | None:
+        return grids.by_spacing(self.schedule, self.steps, spacing) if self.edit_start is None else None
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,7 @@ class Sampler:
     table: Callable[[TableRequest], Table]
     default_steps: int | None  # None is the whole chain.
     follows_flow: bool = False  # It adds no noise after the first.
+    needs_trained_model: bool = False  # It adds noise, and still leaves grain with a briefly trained one.
     needs_small_steps: bool = False  # In few steps, it adds noise faster than it can take it out.
     clips_x0_alone: bool = False  # As in diffusers, it follows `clip_sample` for x₀ but not for ε.
 
@@ -70,7 +70,11 @@ def _ddpm(wanted: TableRequest) -> Table:
 
 def _ddim(wanted: TableRequest) -> Table:
     schedule, timesteps = wanted.schedule, wanted.timesteps_of_diffusers
-    if timesteps is None and wanted.is_latent and (spaced := wanted.timesteps_by_spacing) is not None:
+    if (
+        timesteps is None
+        and wanted.is_latent
+        and (spaced := wanted.timesteps_by(schedule.timestep_spacing)) is not None
+    ):
         timesteps = spaced.round()
     if timesteps is None:
         return solvers.ddim(schedule, grids.uniform(schedule, wanted.steps, wanted.start), wanted.eta)
@@ -82,12 +86,14 @@ def _ddim(wanted: TableRequest) -> Table:
 
 
 def _euler(wanted: TableRequest, eta: float) -> Table:
-    schedule, timesteps = wanted.schedule, wanted.timesteps_by_spacing
+    schedule = wanted.schedule
+    spacing = schedule.timestep_spacing if schedule.names_spacing else "linspace"
+    timesteps = wanted.timesteps_by(spacing)
     if timesteps is None:
         return solvers.euler(schedule, grids.uniform(schedule, wanted.steps, wanted.start), eta)
     table = solvers.euler(schedule, timesteps, eta)
     # Under these spacings diffusers starts from noise alone, with no room left for a picture's variance.
-    is_noise_alone = schedule.timestep_spacing != "leading"
+    is_noise_alone = spacing != "leading"
     return replace(table, start_scale=float(schedule.level(timesteps[0]).s)) if is_noise_alone else table
 
 
@@ -115,7 +121,7 @@ SAMPLERS = {
     "ddpm": Sampler(_ddpm, default_steps=None, clips_x0_alone=True),
     "ddim": Sampler(_ddim, default_steps=50, follows_flow=True, clips_x0_alone=True),
     "euler": Sampler(partial(_euler, eta=0.0), default_steps=30, follows_flow=True),
-    "euler-a": Sampler(partial(_euler, eta=1.0), default_steps=30),
+    "euler-a": Sampler(partial(_euler, eta=1.0), default_steps=30, needs_trained_model=True),
     "dpmpp": Sampler(_on_karras_levels(solvers.dpmpp), default_steps=20, follows_flow=True),
     "dpmpp-sde": Sampler(_on_karras_levels(partial(solvers.dpmpp, eta=1.0)), default_steps=25),
     "unipc": Sampler(_on_karras_levels(solvers.unipc), default_steps=15, follows_flow=True),
@@ -134,6 +140,10 @@ def check_name(name: str | None, where: str, allow_fitted: bool) -> None:
 
 def follows_flow(name: str) -> bool:
     return name == FITTED or SAMPLERS[name].follows_flow
+
+
+def needs_trained_model(name: str) -> bool:
+    return follows_flow(name) or SAMPLERS[name].needs_trained_model
 
 
 def general_table(

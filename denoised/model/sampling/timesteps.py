@@ -48,12 +48,12 @@ def as_diffusers(schedule: Schedule, steps: int) -> Floats | None:
     return np.arange(first, float(length), stride)[::-1].copy()
 
 
-def by_spacing(schedule: Schedule, steps: int) -> Floats | None:
+def by_spacing(schedule: Schedule, steps: int, spacing: str) -> Floats | None:
     """diffusers' timesteps at any count, wherever they start from enough noise and not from too much."""
     length = schedule.num_train_timesteps
-    if schedule.timestep_spacing == "linspace":
+    if spacing == "linspace":
         timesteps = np.linspace(0, schedule.last, steps)[::-1].copy()
-    elif schedule.timestep_spacing == "trailing":
+    elif spacing == "trailing":
         timesteps = (length - np.arange(steps) * (length / steps)).round() - 1
     elif length % steps > length // 10:  # Its whole strides would leave out the top of the chain.
         return None

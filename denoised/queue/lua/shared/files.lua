@@ -1,6 +1,6 @@
 -- A job's files. Each has a place, "store object start length", and several may share an object.
 
-local RECORD_BYTES, PLACE_BYTES = 3072, 200  -- What Redis takes for a job, and for each place.
+local RECORD_BYTES, PLACE_BYTES = 2900, 200  -- What Redis takes for a job, and for each place.
 
 local function parse_place(place)
   local store, object, length = place:match('^(%S+) (%S+) %d+ (%d+)$')
@@ -49,7 +49,7 @@ end
 
 -- The bytes that a job with these files takes in all, and those that it takes in Redis although its store is elsewhere.
 local function measure(job, places)
-  local record = RECORD_BYTES + #job.ready * PLACE_BYTES + #(job.metadata or '') + #(job.webhook or '')
+  local record = RECORD_BYTES + #job.ready * PLACE_BYTES + #job.description + #(job.metadata or '') + #(job.webhook or '')
   local bytes, memory = record, record
   for _, place in pairs(places) do
     local store, _, length = parse_place(place)

@@ -1,4 +1,4 @@
--- A job's hash, read with no trust in its contents.
+-- A job's hash, read with no trust in its contents. `ready` has a digit for each image: 0 undrawn, 1 drawn, 2 withheld.
 
 local REQUIRED = {'owner', 'version', 'origin', 'description', 'token', 'created', 'total'}
 local TIMES = {'created', 'started', 'ended', 'expires', 'previewed', 'preview_until'}
