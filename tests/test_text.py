@@ -14,8 +14,10 @@ from peft import LoraConfig, get_peft_model_state_dict
 import denoised
 from denoised.errors import UserError
 from denoised.model import checkpoints
-from denoised.model.networks.fusion import Tuned
+from denoised.model.networks.cpu_forms import PackedConv, adapt_to_cpu
+from denoised.model.networks.fusion import Tuned, fused
 from denoised.model.networks.text_unet import EncodedText
+from denoised.model.runtime.runner import relative_distance
 from denoised.pictures import png
 from denoised.settings import parse_model
 from tests import text_models
@@ -79,6 +81,23 @@ def test_every_form_of_the_unet_is_diffusers(tmp_path, family):
         torch.testing.assert_close(
             form(x[:, :4], unet.condition_of(timesteps, prompts)), expected, atol=1e-4, rtol=1e-4
         )
+
+
+@pytest.mark.parametrize("size", [(6, 10), (28, 44)])  # The larger one attends in chunks.
+@torch.no_grad()
+def test_the_forms_for_a_cpu_are_as_near_to_fp32_as_the_fused_one(text, size):
+    checkpoint, x = checkpoints.load(str(text)), torch.randn(2, 4, *size)
+    unet, decoder = checkpoint.unet, checkpoint.autoencoder.decoder
+    condition = unet.condition_of(torch.tensor([3.0, 800]), [unet.any_condition()] * 2)
+    for plain, faster, inputs in [
+        (unet(x, condition), Tuned(unet, torch.bfloat16), (x, condition)),
+        (decoder(x), fused(decoder, torch.bfloat16), (x.bfloat16(),)),
+    ]:
+        before = relative_distance(faster(*inputs).float(), plain)
+        adapt_to_cpu(faster)
+        if not any(isinstance(module, PackedConv) for module in faster.modules()):
+            pytest.skip("oneDNN has no bf16 on this processor")
+        assert relative_distance(faster(*inputs).float(), plain) < 1.5 * before < 0.1
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from denoised.model.codec import Decoded, PixelCodec, to_pixels
 from denoised.model.networks.autoencoder import Autoencoder
+from denoised.model.networks.cpu_forms import adapt_to_cpu
 from denoised.model.networks.fusion import fused
+from denoised.model.runtime.devices import keep_large_blocks
 from denoised.model.runtime.runner import TOLERANCE, relative_distance
 
 log = logging.getLogger(__name__)
@@ -59,9 +61,11 @@ class LatentCodec:
     @cached_property
     def _decoder(self) -> nn.Module:
         """Never in fp16, which some autoencoders overflow."""
+        keep_large_blocks(self._device)
         plain = self._autoencoder.decoder
         precision, dtype = ("bf16", torch.bfloat16) if self._precision == "bf16" else ("fp32", torch.float32)
         faster = fused(plain, dtype)
+        adapt_to_cpu(faster)
         distance = relative_distance(self._run(faster, self._probe), self._run(plain, self._probe))
         if distance <= TOLERANCE[precision]:
             return faster

@@ -59,10 +59,12 @@ class SubpixelUpsample(nn.Module):
         folds = weight.new_tensor([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]])
         self.weight = nn.Parameter(torch.cat([rows @ weight @ columns.T for rows in folds for columns in folds]))
         self.bias = nn.Parameter(bias.repeat(4))
+        self.convolve: nn.Module | None = None  # In place of the plain convolution.
 
     def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
         height, width = x.shape[2:]
-        phases = _nhwc(F.conv2d(x, self.weight, self.bias, padding=1)).chunk(4, dim=3)
+        convolved = self.convolve(x) if self.convolve else F.conv2d(x, self.weight, self.bias, padding=1)
+        phases = _nhwc(convolved).chunk(4, dim=3)
         rows = [
             torch.stack([phases[2 * i + j][:, i : i + height, j : j + width] for j in (0, 1)], dim=3) for i in (0, 1)
         ]

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 Resample = Callable[[Tensor], Tensor]
 
 
@@ -82,7 +83,7 @@ class Attention(nn.Module):
         super().__init__()
         head_width = settings.head_width or channels
         self.heads, self.divisor = channels // head_width, divisor
-        self.attend: Callable[[Tensor, Tensor, Tensor], Tensor] = F.scaled_dot_product_attention
+        self.attend: Attend = F.scaled_dot_product_attention
         self.group_norm = norm
         self.to_qkv = nn.Linear(channels, 3 * self.heads * head_width)
         self.to_out = nn.Sequential(nn.Linear(self.heads * head_width, channels))

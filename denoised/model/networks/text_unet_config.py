@@ -48,7 +48,7 @@ class TextArchitecture(BaseModel):
     addition_time_embed_dim: PositiveInt | None = None
     projection_class_embeddings_input_dim: PositiveInt | None = None
 
-    # These change no picture here.
+    # These change no picture in fp32.
     upcast_attention: bool | None = Field(None, exclude=True)
     addition_embed_type_num_heads: int = Field(64, exclude=True)
 

@@ -3,19 +3,20 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from denoised.model.networks.layers import Norm
+from denoised.model.networks.layers import Attend, Norm
 
 
 class SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
+        self.attend: Attend = F.scaled_dot_product_attention
         self.to_qkv = nn.Linear(width, 3 * width, bias=False)
         self.to_out = nn.Sequential(nn.Linear(width, width))
 
     def forward(self, pixels: Tensor) -> Tensor:
         q, k, v = self.to_qkv(pixels).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        return self.to_out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return self.to_out(self.attend(q, k, v).transpose(1, 2).flatten(2))
 
 
 class CrossAttention(nn.Module):
@@ -24,6 +25,7 @@ class CrossAttention(nn.Module):
     def __init__(self, width: int, heads: int, text_width: int) -> None:
         super().__init__()
         self.heads, self.width = heads, width
+        self.attend: Attend = F.scaled_dot_product_attention
         self.columns = slice(0)  # Set by the U-Net.
         self.to_q = nn.Linear(width, width, bias=False)
         self.to_k, self.to_v = (nn.Linear(text_width, width, bias=False) for _ in range(2))
@@ -37,7 +39,7 @@ class CrossAttention(nn.Module):
         q = self.to_q(pixels).unflatten(2, (self.heads, -1)).transpose(1, 2)
         stored = condition[:, self.columns].to(pixels.dtype)
         k, v = stored.unflatten(1, (2, -1, self.heads, self.width // self.heads)).permute(1, 0, 3, 2, 4)
-        return self.to_out(F.scaled_dot_product_attention(q, k, v).transpose(1, 2).flatten(2))
+        return self.to_out(self.attend(q, k, v).transpose(1, 2).flatten(2))
 
 
 class GatedGelu(nn.Module):

@@ -62,6 +62,14 @@ def prepare(device: torch.device) -> None:
         libc.mallopt(mmap_threshold, 32 << 20)
 
 
+def keep_large_blocks(device: torch.device) -> None:
+    """A decoder's activations are over glibc's highest threshold, and faulting them in again doubles its time."""
+    if device.type == "cpu" and sys.platform == "linux":
+        trim_threshold, most_mappings, libc = -1, -4, ctypes.CDLL(None)
+        libc.mallopt(trim_threshold, 1 << 30)
+        libc.mallopt(most_mappings, 0)
+
+
 def release_freed_memory(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.empty_cache()

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from denoised.model.checkpoints import Checkpoint
+from denoised.model.networks.cpu_forms import adapt_to_cpu
 from denoised.model.networks.denoiser import Condition
 from denoised.model.networks.fusion import Tuned
 from denoised.model.networks.text_unet import TextUNet
@@ -66,7 +67,7 @@ class ModelRunner:
         """Compiled libraries and graphs have the model's own size. Any other goes a row at a time."""
         if self.form == "plain":
             return Tiles({1: self._unet})
-        return Tiles({1: self._tuned or Tuned(self._unet, devices.DTYPES[self.precision])})
+        return Tiles({1: self._tuned or self._tune(self.precision)})
 
     def _compute_embedding(self, timestep: float, condition: Condition) -> Tensor:
         return self._unet.condition_of(torch.tensor([timestep], dtype=torch.float32, device=self.device), [condition])[
@@ -120,8 +121,14 @@ class ModelRunner:
         log.warning("not using %s", reason)
         self.rejected.append(reason)
 
+    def _tune(self, precision: str) -> Tuned:
+        tuned = Tuned(self._unet, devices.DTYPES[precision])
+        if isinstance(self._unet, TextUNet):
+            adapt_to_cpu(tuned, exact_scores=bool(self._unet.text_config.upcast_attention))
+        return tuned
+
     def _fused(self, precision: str, rows: int) -> dict[int, Program]:
-        self._tuned = tuned = self._tuned or Tuned(self._unet, devices.DTYPES[precision])
+        self._tuned = tuned = self._tuned or self._tune(precision)
         if self.device.type == "cpu":
             return {rows: tuned}
         return {size: CudaGraph(tuned, *self._probe(size)) for size in {rows, 1}}
