@@ -56,23 +56,32 @@ def test_a_redis_that_will_not_say_is_used(deployment):
 
 
 def test_a_burst_of_event_streams_is_no_outage(deployment, tiny):
-    api = deployment.start_api()
+    """Redis is far away, so the last stream waits for its turn for longer than the timeout."""
     pause(deployment.start_worker(tiny))
-    request = f"GET {api.client.submit()['urls']['events']} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode()
+    path = deployment.start_api().client.submit()["urls"]["events"]
 
-    async def status():
-        reader, writer = await asyncio.open_connection("127.0.0.1", api.port)
-        writer.write(request)
+    async def pass_on(reader, writer, delay):
+        while data := await reader.read(2**16):
+            await asyncio.sleep(delay)
+            writer.write(data)
+
+    async def relay(reader, writer):
+        from_redis, to_redis = await asyncio.open_unix_connection(deployment.redis.get_connection_kwargs()["path"])
+        await asyncio.gather(pass_on(reader, to_redis, 0), pass_on(from_redis, writer, 0.12))
+
+    async def status(port):
+        reader, writer = await asyncio.open_connection("127.0.0.1", port)
+        writer.write(f"GET {path} HTTP/1.1\r\nHost: localhost\r\n\r\n".encode())
         line = await reader.readline()
         writer.close()
         return line.split()[1]
 
     async def burst():
-        answers = asyncio.gather(*(status() for _ in range(1000)))
-        for _ in range(4):  # Redis answers all along, but the last stream waits for longer than the timeout.
-            deployment.redis.client_pause(1000)
-            await asyncio.sleep(1.005)
-        return await answers
+        server = await asyncio.start_server(relay, "127.0.0.1", port := free_port())
+        api = await asyncio.to_thread(deployment.start_api, redis_url=f"redis://127.0.0.1:{port}")
+        statuses = await asyncio.gather(*(status(api.port) for _ in range(1000)))
+        server.close()
+        return statuses
 
     assert set(asyncio.run(burst())) == {b"200"}
 

@@ -252,17 +252,18 @@ def test_the_safety_checker_gives_diffusers_verdicts_unless_it_is_turned_off(che
     )
 
 
+@pytest.fixture(scope="module")
+def service(tmp_path_factory, text, checked):
+    with ForkingDeployment(tmp_path_factory.mktemp("text"), default_model="text", precision="fp32") as deployment:
+        deployment.start_redis()
+        deployment.worker = deployment.start_worker(text, checked[0], wait=False)
+        deployment.client = deployment.start_api().client
+        deployment.await_log(deployment.worker, "is serving")
+        yield deployment
+
+
 @pytest.mark.processes
 class TestServed:
-    @pytest.fixture(scope="class")
-    def service(self, tmp_path_factory, text, checked):
-        with ForkingDeployment(tmp_path_factory.mktemp("text"), default_model="text", precision="fp32") as deployment:
-            deployment.start_redis()
-            deployment.worker = deployment.start_worker(text, checked[0], wait=False)
-            deployment.client = deployment.start_api().client
-            deployment.await_log(deployment.worker, "is serving")
-            yield deployment
-
     def test_sizes_and_prompts_share_a_worker_and_change_no_bytes(self, service, model):
         client = service.client
         requests = [
