@@ -174,7 +174,13 @@ class TestDelivery:
 
     def test_a_slow_receiver_holds_up_only_itself(self, service, receiver):
         client = service.client
-        slow = [client.ended(client.submit(webhook=receiver.url("/slow"))) for _ in range(12)]
+        slow = [client.submit(webhook=receiver.url("/slow")) for _ in range(2)]
+        for job in slow:
+            settled(client, job)
+        receiver.slow_seconds = 6  # Now that it is known to be slow, so that a busy machine changes no count.
+        slow += [client.submit(webhook=receiver.url("/slow")) for _ in range(10)]
+        for job in slow:
+            client.ended(job)
         assert settled(client, client.submit(webhook=receiver.url()))["status"] == "delivered"
         assert sum(len(receiver.about(job)) for job in slow) <= 6
         receiver.slow_seconds = 0
