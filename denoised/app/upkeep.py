@@ -50,19 +50,13 @@ class Upkeep:
                 return
 
     def _sweep(self) -> None:
-        try:
+        with self._redis_outage.trying(Unreachable):
             sweep(self._connection)
-            self._redis_outage.note(None)
-        except Unreachable as error:
-            self._redis_outage.note(error)
 
     def _tend_store(self) -> None:
-        try:
+        with self._store_outage.trying(StoreUnavailable):
             self.room = self._storage.store.room()
             collector.empty_trash(self._connection, self._storage.store)
-            self._store_outage.note(None)
-        except StoreUnavailable as error:
-            self._store_outage.note(error)
 
     def _collect(self) -> None:
         if time.monotonic() < self._collection_due:

@@ -61,10 +61,7 @@ def _wait_until_writable(redis: Redis) -> None:
         signal.signal(number, signal.SIG_DFL)
     outage = Outage("Redis")
     while True:
-        try:
-            with reaching_redis():
-                redis.set("denoised:writable", 1, px=1)
+        with outage.trying(Unreachable), reaching_redis():
+            redis.set("denoised:writable", 1, px=1)
             return
-        except Unreachable as error:
-            outage.note(error)
-            time.sleep(1)
+        time.sleep(1)

@@ -132,21 +132,17 @@ class Worker:
         engine.scheduler.batch, self._resized_at = batch, time.monotonic()
 
     def _send_heartbeats(self) -> None:
-        reachable, outage = False, Outage("Redis")
+        was_serving, outage = False, Outage("Redis")
         while True:
-            try:
+            with outage.trying(Unreachable):
                 claims = [task.claim for task in self._io_loop.held.copy()]
                 self._queue.heartbeat([model.offer for model in self._models], claims)
                 self._io_loop.wake()
                 sweep(self._connection)
-                outage.note(None)
-                if not reachable:
+                if not was_serving:
                     log.info("worker %s is serving", self._queue.name)
-                reachable = True
-            except Unreachable as error:
-                outage.note(error)
-                reachable = False
-            if self._stopped.wait(self._settings.heartbeat_seconds if reachable else RETRY_SECONDS):
+            was_serving = not outage.is_on
+            if self._stopped.wait(RETRY_SECONDS if outage.is_on else self._settings.heartbeat_seconds):
                 break
         with suppress(Unreachable):
             self._queue.sign_off()

@@ -80,6 +80,6 @@ class Checkpoint:
         for document in (*(config.model_dump(exclude_defaults=True) for config in configs), metadata):
             digest.update(json.dumps(document, sort_keys=True).encode())
         for network in networks:
-            for _, tensor in sorted(weights.export(network).items()):
-                digest.update(tensor.cpu().contiguous().numpy().data)
+            for content in weights.contents(weights.export(network)):
+                digest.update(content)
         return digest.hexdigest()[:16]

@@ -107,8 +107,8 @@ def _digest_of(model: TextModel) -> bytes:
     vocabulary = sorted(model.tokenizer.get_vocab().items())
     digest = hashlib.sha256(repr((settings, vocabulary, model.tokenizer.pad_token_id)).encode())
     tensors = {str(_without_wrappers(name)): tensor for name, tensor in model.network.state_dict().items()}
-    for _, tensor in sorted(tensors.items()):
-        digest.update(tensor.contiguous().numpy().data)
+    for content in weights.contents(tensors):
+        digest.update(content)
     return digest.digest()
 
 

@@ -2,7 +2,7 @@
 
 import pickle
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
 from pathlib import Path
 from typing import TypeVar
@@ -53,6 +53,11 @@ def export(network: nn.Module) -> dict[str, Tensor]:
         else:
             tensors[name] = tensor
     return tensors
+
+
+def contents(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
+    """In the order of their names, for a digest."""
+    return (tensors[name].cpu().contiguous().numpy().data for name in sorted(tensors))
 
 
 def _read(path: Path) -> dict[str, Tensor]:

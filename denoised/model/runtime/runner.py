@@ -67,12 +67,11 @@ class ModelRunner:
         """Compiled libraries and graphs have the model's own size. Any other goes a row at a time."""
         if self.form == "plain":
             return Tiles({1: self._unet})
-        return Tiles({1: self._tuned or self._tune(self.precision)})
+        return Tiles({1: self._tune(self.precision)})
 
     def _compute_embedding(self, timestep: float, condition: Condition) -> Tensor:
-        return self._unet.condition_of(torch.tensor([timestep], dtype=torch.float32, device=self.device), [condition])[
-            0
-        ]
+        timesteps = torch.tensor([timestep], dtype=torch.float32, device=self.device)
+        return self._unet.condition_of(timesteps, [condition])[0]
 
     def _embed(self, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
         return torch.stack(list(map(self._embedding, timesteps, conditions)))
@@ -122,13 +121,16 @@ class ModelRunner:
         self.rejected.append(reason)
 
     def _tune(self, precision: str) -> Tuned:
-        tuned = Tuned(self._unet, devices.DTYPES[precision])
-        if isinstance(self._unet, TextUNet):
-            adapt_to_cpu(tuned, exact_scores=bool(self._unet.text_config.upcast_attention))
-        return tuned
+        """Every tile size and picture size shares one copy of the weights."""
+        if self._tuned is None:
+            tuned = Tuned(self._unet, devices.DTYPES[precision])
+            if isinstance(self._unet, TextUNet):
+                adapt_to_cpu(tuned, exact_scores=bool(self._unet.text_config.upcast_attention))
+            self._tuned = tuned
+        return self._tuned
 
     def _fused(self, precision: str, rows: int) -> dict[int, Program]:
-        self._tuned = tuned = self._tuned or self._tune(precision)
+        tuned = self._tune(precision)
         if self.device.type == "cpu":
             return {rows: tuned}
         return {size: CudaGraph(tuned, *self._probe(size)) for size in {rows, 1}}
