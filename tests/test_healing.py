@@ -1,6 +1,7 @@
 """Whatever is removed or damaged in Redis, no script fails, and the quotas come right."""
 
 import asyncio
+import math
 import random
 from contextlib import suppress
 
@@ -95,6 +96,15 @@ class World:
         return {name: int(amount) for name, amount in self.redis.hgetall("denoised:totals").items()}
 
 
+def number(text, default):
+    """A field that is missing, or holds junk that is no count or time, has its default."""
+    return default if text is None or (text in JUNK and text != b"0.5") else float(text)
+
+
+def unfinished_work(total, weight, expires):
+    return 0 if number(expires, None) else math.ceil(math.floor(number(total, 0)) * number(weight, 1))
+
+
 async def live_through_damage(world):
     await world.claim()
     await world.submit()
@@ -104,8 +114,8 @@ async def live_through_damage(world):
             await world.chance.choice(steps)()
     totals = await world.settle()
     jobs = [job for job in world.redis.hkeys("denoised:charges") if not job.startswith(b"webhook")]
-    stored = [world.redis.hmget(f"rq:job:{job.decode()}", "total", "expires") for job in jobs]
-    assert totals.get(b"work", 0) == sum(int(float(total)) for total, expires in stored if not expires)
+    stored = [world.redis.hmget(b"rq:job:" + job, "total", "weight", "expires") for job in jobs]
+    assert totals.get(b"work", 0) == sum(unfinished_work(*fields) for fields in stored)
 
     for job_id in world.redis.zrange("denoised:jobs", 0, -1):
         world.redis.delete(b"rq:job:" + job_id)
