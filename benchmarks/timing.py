@@ -4,8 +4,8 @@ import statistics
 import time
 
 
-def median_seconds(rivals, rounds=10, repeats=3):
-    for run in [*rivals.values()] * 3:
+def median_seconds(rivals, rounds=10, repeats=3, warm_ups=3):
+    for run in [*rivals.values()] * warm_ups:
         run()
     times = {name: [] for name in rivals}
     for _ in range(rounds):

@@ -4,14 +4,23 @@ import json
 import struct
 
 import numpy as np
+import psutil
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+import denoised
 from denoised.model import checkpoints
-from denoised.model.runtime import compiler
-from tests import models
+from denoised.model.loading import load_runner
+from denoised.model.networks import packed
+from denoised.model.runtime import compiler, devices, runner
+from denoised.settings import Settings
+from tests import models, test_cpu_form
 from tests.deployment import run
+from tests.pictures import file_of
 from tests.test_compiler import MIB, add, held, use
+from tests.test_text import PICTURE
 from tests.test_training import LABELS, SHADES, state_of
 
 
@@ -31,6 +40,47 @@ def test_ncsnpp_compiles(tmp_path, monkeypatch):
     [library] = compiler.libraries(model, torch.float32, [2]).values()
     x, condition = torch.randn(2, *model.shape), model.unet.condition(torch.tensor([10.0, 1900.0]), None)
     torch.testing.assert_close(library(x, condition), model.unet(x, condition), atol=1e-3, rtol=1e-3)
+
+
+@pytest.fixture(scope="module")
+def kernel_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("DENOISED_CACHE_DIR", str(tmp_path_factory.mktemp("kernels")))
+        yield
+
+
+@pytest.mark.usefixtures("kernel_cache")
+class TestKernels:
+    @settings(max_examples=200, deadline=None, derandomize=True)
+    @given(st.tuples(*test_cpu_form.STRIPS), st.tuples(*test_cpu_form.ATTENTION))
+    def test_they_serve_any_size(self, strips, attention):
+        kernels = compiler.kernels(torch.float32)
+        test_cpu_form.check_strips(kernels, *strips)
+        test_cpu_form.check_attention(kernels, *attention)
+
+    def test_a_call_leaves_no_memory_behind(self):
+        kernels, scores = compiler.kernels(torch.float32), torch.zeros(256, 1024, dtype=torch.int32)
+        before = psutil.Process().memory_info().rss
+        for _ in range(500):
+            kernels.attention_weights(scores)
+        assert psutil.Process().memory_info().rss - before < 100 * MIB
+
+    @pytest.mark.parametrize(("precision", "levels"), [("fp32", 0.1), ("bf16", 3)])
+    def test_a_text_model_draws_and_edits_with_them(self, text, precision, levels, monkeypatch, caplog):
+        if not packed.is_supported(devices.DTYPES[precision]):
+            pytest.skip(f"oneDNN has no {precision} on this processor")
+
+        def pictures(model):
+            request = {"prompt": "a fox", "seed": 1, "steps": 4, "guidance": 2, "width": 28, "height": 12}
+            drawn = model.generate(n=2, **request)
+            assert drawn[0].tobytes() == model.generate(**request)[0].tobytes()
+            return np.array([*drawn, *model.edit(file_of(PICTURE), **request)], float)
+
+        expected = pictures(denoised.load(text, device="cpu", precision="fp32"))
+        monkeypatch.setattr(runner, "KERNELS_FROM_FLOP", 0)
+        assert load_runner(str(text), Settings(device="cpu", precision=precision)).form == "compiled"
+        assert np.abs(pictures(denoised.load(text, device="cpu", precision=precision)) - expected).mean() < levels
+        assert "not using" not in caplog.text
 
 
 def test_a_library_is_compiled_once_and_needs_no_executable_stack(tiny, tmp_path, monkeypatch):

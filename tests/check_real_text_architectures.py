@@ -29,7 +29,9 @@ def test_every_weight_is_consumed_and_one_evaluation_agrees(family, tmp_path, mo
     config, tensors = parse(TextArchitecture, dict(oracle.config), tmp_path), oracle.state_dict()
     del oracle
     # Straight from memory, since the file would be 10 GB.
-    monkeypatch.setattr(weights, "_read", lambda _: {name: tensors.pop(name) for name in list(tensors)})
-    unet = weights.read(lambda: TextUNet(config, 77), [tmp_path])
+    monkeypatch.setattr(weights, "_entries", lambda _: [(name, t.shape, t.detach) for name, t in tensors.items()])
+    with torch.device("meta"):
+        unet = TextUNet(config, 77)
+    weights.fill(unet, weights.StoredTensors([tmp_path]), unet.layers_of_forward())
     output = unet(x, unet.condition_of(timesteps, [unet.prompt(EncodedText(text, pooled), 128, 192)]))
     assert float((output - expected).norm() / expected.norm()) < 1e-4

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from functools import partial
 
 import numpy as np
 import pytest
@@ -11,7 +12,9 @@ from diffusers import AutoencoderKL, LDMPipeline
 import denoised
 from denoised.errors import UserError
 from denoised.model import checkpoints
+from denoised.model.networks.cpu_form import cpu_form
 from denoised.model.networks.fusion import fused
+from denoised.model.networks.kernels import Kernels
 from denoised.model.pipeline import Pipeline
 from denoised.pictures import png
 from tests import models
@@ -45,9 +48,10 @@ def test_every_form_of_the_autoencoder_is_diffusers(tmp_path, settings):
     scale, pictures, states = oracle.config.scaling_factor, torch.randn(2, 3, 12, 20), torch.randn(2, 3, 6, 10)
     encoded = oracle.encode(pictures)
     expected = encoded.latent_dist.mode() if isinstance(oracle, AutoencoderKL) else encoded.latents
-    torch.testing.assert_close(ours.encode(pictures), expected * scale, atol=1e-4, rtol=1e-4)
-    for decoder in (ours.decoder, fused(ours.decoder, torch.float32), fused(ours.decoder, torch.float32, True)):
-        decoded = decoder(ours.decoder_input(states))
+    faster = partial(fused, dtype=torch.float32), partial(cpu_form, dtype=torch.float32, kernels=Kernels())
+    for form in (lambda network: network, *faster):
+        torch.testing.assert_close(ours.states_of(form(ours.encoder)(pictures)), expected * scale, atol=1e-4, rtol=1e-4)
+        decoded = form(ours.decoder)(ours.decoder_input(states))
         torch.testing.assert_close(decoded, oracle.decode(states / scale).sample, atol=1e-4, rtol=1e-4)
 
 

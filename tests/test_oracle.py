@@ -11,7 +11,7 @@ from diffusers import DDIMPipeline, DDIMScheduler, DDPMPipeline, EulerAncestralD
 import denoised
 from denoised.model import checkpoints
 from denoised.model.diffusion.forward import diffuse
-from denoised.model.networks.fusion import Tuned
+from denoised.model.networks.fusion import fused
 from denoised.model.pipeline import Pipeline
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.sampling.samplers import general_table
@@ -59,7 +59,7 @@ def test_every_form_of_the_unet_is_diffusers(tmp_path, settings):
     x, timesteps = torch.randn(3, *unet.config.image_shape), torch.tensor([0.0, 417, 999])
     labels = torch.arange(3) if unet.class_embedding else None
     expected, condition = oracle(x, timesteps, labels).sample, unet.condition(timesteps, labels)
-    for form in (unet, Tuned(unet, torch.float32), Tuned(unet, torch.float32, for_compiler=True)):
+    for form in (unet, fused(unet, torch.float32), fused(unet, torch.float32, for_compiler=True)):
         assert distance(form(x, condition), expected) < 1e-5
 
 
@@ -76,7 +76,7 @@ def test_every_form_of_ncsnpp_is_diffusers(tmp_path, settings):
     expected = -spread * oracle(picture + spread * noise, sigmas).sample
     x = diffuse(model.schedule.level(timesteps), 2 * picture - 1, noise)
     condition = model.unet.condition(x.new_tensor(timesteps), None)
-    for form in (model.unet, Tuned(model.unet, torch.float32), Tuned(model.unet, torch.float32, for_compiler=True)):
+    for form in (model.unet, fused(model.unet, torch.float32), fused(model.unet, torch.float32, for_compiler=True)):
         assert distance(form(x, condition), expected) < 1e-3
     assert general_table(model.schedule, "dpmpp-sde", 25).timesteps[0] == 1999
 

@@ -147,6 +147,15 @@ def test_a_small_picture_takes_a_whole_slot_and_a_large_one_more():
     assert [scheduler_of(8, each).to_denoise()[each] for each in (small, large)] == [8, 2]
 
 
+@pytest.mark.parametrize("group", ["a", "b"])
+@pytest.mark.parametrize(("weight", "steps"), [(4, 1), (1, 4), (0.01, 8)])
+def test_jobs_of_different_sizes_get_equal_work_and_not_equal_steps(group, weight, steps):
+    large, other = task("a", weight=4), task(group, weight=weight)
+    scheduler = scheduler_of(1, large, other)
+    served = [each for _ in range(3 * (steps + 1)) for each in scheduler.to_denoise()]
+    assert served == [large, *[other] * steps] * 3
+
+
 @pytest.mark.parametrize("stage", ["prepare", "step", "decode"])
 def test_a_picture_too_large_for_memory_fails_alone(latent, monkeypatch, stage):
     pipeline, original = Pipeline.untuned(checkpoints.load(str(latent)), batch=1), getattr(Pipeline, stage)

@@ -14,10 +14,13 @@ from peft import LoraConfig, get_peft_model_state_dict
 import denoised
 from denoised.errors import UserError
 from denoised.model import checkpoints
-from denoised.model.networks.cpu_forms import PackedConv, adapt_to_cpu
-from denoised.model.networks.fusion import Tuned, fused
+from denoised.model.checkpoints import weights
+from denoised.model.loading import pipeline_for
+from denoised.model.networks.cpu_form import cpu_form
+from denoised.model.networks.fusion import SubpixelUpsample, fused
+from denoised.model.networks.kernels import Kernels
 from denoised.model.networks.text_unet import EncodedText
-from denoised.model.runtime.runner import relative_distance
+from denoised.model.runtime.runner import ModelRunner
 from denoised.pictures import png
 from denoised.settings import parse_model
 from tests import text_models
@@ -77,27 +80,31 @@ def test_every_form_of_the_unet_is_diffusers(tmp_path, family):
     added = {"text_embeds": pooled, "time_ids": torch.tensor([[12.0, 20, 0, 0, 12, 20]] * 2)}
     expected = oracle(x, timesteps, texts, added_cond_kwargs=added).sample
     prompts = [unet.prompt(EncodedText(texts[i], pooled[i]), 12, 20, x[i, 4:]) for i in range(2)]
-    for form in (unet, Tuned(unet, torch.float32), Tuned(unet, torch.float32, for_compiler=True)):
+    for form in (unet, fused(unet, torch.float32), cpu_form(unet, torch.float32, Kernels(), unet.small_blocks(8))):
         torch.testing.assert_close(
             form(x[:, :4], unet.condition_of(timesteps, prompts)), expected, atol=1e-4, rtol=1e-4
         )
 
 
-@pytest.mark.parametrize("size", [(6, 10), (28, 44)])  # The larger one attends in chunks.
-@torch.no_grad()
-def test_the_forms_for_a_cpu_are_as_near_to_fp32_as_the_fused_one(text, size):
-    checkpoint, x = checkpoints.load(str(text)), torch.randn(2, 4, *size)
-    unet, decoder = checkpoint.unet, checkpoint.autoencoder.decoder
-    condition = unet.condition_of(torch.tensor([3.0, 800]), [unet.any_condition()] * 2)
-    for plain, faster, inputs in [
-        (unet(x, condition), Tuned(unet, torch.bfloat16), (x, condition)),
-        (decoder(x), fused(decoder, torch.bfloat16), (x.bfloat16(),)),
-    ]:
-        before = relative_distance(faster(*inputs).float(), plain)
-        adapt_to_cpu(faster)
-        if not any(isinstance(module, PackedConv) for module in faster.modules()):
-            pytest.skip("oneDNN has no bf16 on this processor")
-        assert relative_distance(faster(*inputs).float(), plain) < 1.5 * before < 0.1
+def test_the_unets_weights_stay_in_their_file_even_if_it_is_replaced(text, model, tmp_path):
+    folder = shutil.copytree(text, tmp_path / "replaced")
+    checkpoint = checkpoints.load(str(folder))
+    stored = sum(tensor.numel() for tensor in checkpoint.stored_unet.values())
+    assert sum(weight.numel() for weight in checkpoint.unet.parameters()) < stored / 4
+    shutil.rmtree(folder)
+    text_models.save(folder, "sd2")
+    assert checkpoint.fingerprint == checkpoints.load(str(text)).fingerprint
+
+    before = pipeline_for(ModelRunner(checkpoint, torch.device("cpu"), "fp32"))
+    [drawn] = before.draw(before.recipe(before.samplers.table("euler", 2)), [1]).pixels
+    assert np.array_equal(drawn, model.generate(seed=1, sampler="euler", steps=2)[0])
+
+
+def test_the_plain_form_reads_its_weights_once(text, monkeypatch):
+    monkeypatch.setattr(SubpixelUpsample, "forward", lambda _, x, __: x.repeat(1, 1, 2, 2))
+    checkpoint = checkpoints.load(str(text))
+    assert ModelRunner(checkpoint, torch.device("cpu")).form == "plain"
+    assert weights.export(checkpoint.unet).keys() == checkpoint.stored_unet.keys()
 
 
 @pytest.mark.parametrize(

@@ -37,5 +37,7 @@ def runner_for(checkpoint: checkpoints.Checkpoint, device: torch.device, setting
 
 def pipeline_for(runner: ModelRunner) -> Pipeline:
     checkpoint = runner.checkpoint
-    pipeline = Pipeline(checkpoint, runner, SamplerSet(checkpoint), runner.batch, runner.precision, runner.signature)
+    pipeline = Pipeline(
+        checkpoint, runner, SamplerSet(checkpoint), runner.batch, runner.precision, runner.signature, runner.kernels
+    )
     return replace(pipeline, samplers=SamplerSet(checkpoint, fitted.history(checkpoint), flow_is_safe(pipeline)))

@@ -17,6 +17,7 @@ from denoised.model.checkpoints import Checkpoint
 from denoised.model.codec import Codec, Decoded, PixelCodec
 from denoised.model.latent_codec import LatentCodec
 from denoised.model.networks.denoiser import Denoiser, plain
+from denoised.model.networks.kernels import Kernels
 from denoised.model.networks.text_unet import TextUNet
 from denoised.model.prompting import Prompter
 from denoised.model.sampling.first_version import first_sampler_sets
@@ -37,6 +38,7 @@ class Pipeline:
     batch: int  # How many evaluations are worth making in one call.
     precision: str = "fp32"
     signature: str = ""  # Of the denoiser's arithmetic.
+    kernels: Kernels | None = None  # For an autoencoder on a CPU.
 
     @classmethod
     def untuned(cls, checkpoint: Checkpoint, batch: int = 64) -> "Pipeline":
@@ -58,6 +60,7 @@ class Pipeline:
             checkpoint.state_shape,
             pixels,
             self.precision,
+            self.kernels,
             blurs_previews=checkpoint.safety_checker is not None,
         )
 
@@ -74,6 +77,10 @@ class Pipeline:
     def _prompter(self) -> Prompter | None:
         unet, encoder = self.checkpoint.unet, self.checkpoint.text_encoder
         return Prompter(unet, encoder.to(self.device), self.codec) if encoder and isinstance(unet, TextUNet) else None
+
+    def warm_up(self) -> None:
+        """Make now what the first job would wait for."""
+        _ = self.codec, self._prompter
 
     def prepare(self, request: ResolvedRequest, inputs: Mapping[str, bytes]) -> Recipe:
         """`inputs` are an edit's PNGs. Raises ValueError, KeyError or OSError if the request is not for this model."""

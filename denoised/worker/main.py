@@ -41,6 +41,7 @@ def load(spec: ModelSpec, settings: Settings) -> ServedModel:
         torch.set_num_threads(1)  # What is left for the host is small, and idle threads would spin.
     log.info("%s on %s: %s %s, batches of %d", spec.name, runner.device, runner.form, runner.precision, runner.batch)
     pipeline = pipeline_for(runner)
+    pipeline.warm_up()
     cards, samplers = cards_of(spec.name, pipeline), pipeline.samplers
     if unsafe := cards[0].unsafe_samplers:
         log.info("%s seems briefly trained: %s give noisy pictures, and are not offered", spec.name, ", ".join(unsafe))

@@ -8,6 +8,7 @@ from denoised.queue.worker import ClaimLimits
 from denoised.worker.task import Task
 
 BATCHES_HELD = 2  # More would leave no backlog for other workers.
+LEAST_SHARE_OF_A_TURN = 1 / 8  # However small the picture, a step reads all the weights.
 SHORT_FACTOR = 4  # A job is short beside one with this many times its work left.
 
 
@@ -39,12 +40,16 @@ class Scheduler:
         """How many images of each task take a step. One always does, even if it needs more slots than there are."""
         images: Counter[Task] = Counter()
         free: float = self.batch
+        largest = max((task.weight for task in self.tasks), default=1)
         for task in self._in_fair_order(lambda task: 0 if task.is_backlogged else task.images_left):
             free -= task.slots_per_image
             if free < 0 and images:
                 break
             images[task] += 1
-            task.last_served = next(self._clock)
+            # A job of smaller pictures keeps its place in the order until it has had as much work as the largest.
+            task.share_of_turn += max(task.weight / largest, LEAST_SHARE_OF_A_TURN)
+            if task.share_of_turn >= 1:
+                task.share_of_turn, task.last_served = task.share_of_turn - 1, next(self._clock)
         return images
 
     def to_decode(self) -> Counter[Task]:

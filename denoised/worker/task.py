@@ -44,6 +44,7 @@ class Task:
         self.lacks_memory = False  # To encode its condition here, so it is handed back.
         self.failed_allocations = 0
         self.last_served = 0
+        self.share_of_turn = 0.0
 
         # Written by the I/O thread.
         self.unsent: dict[int, bytes] = {}

@@ -27,6 +27,7 @@ class Checkpoint:
     autoencoder: Autoencoder | None = None  # For a U-Net that works on latents.
     text_encoder: TextEncoder | None = None
     safety_checker: SafetyChecker | None = None
+    stored_unet: weights.StoredTensors | None = None  # For a U-Net with deferred layers.
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -48,7 +49,7 @@ class Checkpoint:
 
     @property
     def device(self) -> torch.device:
-        return self.unet.conv_in.weight.device
+        return self.unet.device
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -75,11 +76,12 @@ class Checkpoint:
 
     def _digest(self, metadata: dict[str, Any]) -> str:
         digest = hashlib.sha256()
-        networks = [self.unet, self.autoencoder] if self.autoencoder else [self.unet]
+        networks = [self.stored_unet or weights.export(self.unet)]
+        networks += [weights.export(self.autoencoder)] if self.autoencoder else []
         configs = [self.unet.settings, self.schedule, *([self.autoencoder.config] if self.autoencoder else [])]
         for document in (*(config.model_dump(exclude_defaults=True) for config in configs), metadata):
             digest.update(json.dumps(document, sort_keys=True).encode())
-        for network in networks:
-            for content in weights.contents(weights.export(network)):
+        for tensors in networks:
+            for content in weights.contents(tensors):
                 digest.update(content)
         return digest.hexdigest()[:16]

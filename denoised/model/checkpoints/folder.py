@@ -5,6 +5,7 @@ import logging
 from pathlib import Path
 
 import safetensors.torch
+import torch
 
 from denoised.errors import UserError
 from denoised.files import write_whole
@@ -12,6 +13,7 @@ from denoised.model.checkpoints import hub, layout, schedulers, text_parts, weig
 from denoised.model.checkpoints.checkpoint import Checkpoint
 from denoised.model.checkpoints.layout import Layout
 from denoised.model.checkpoints.weight_files import DIFFUSERS_STEM
+from denoised.model.checkpoints.weights import StoredTensors
 from denoised.model.networks.autoencoder import Autoencoder
 from denoised.model.networks.score_unet import ScoreUNet
 from denoised.model.networks.text_unet import TextUNet
@@ -66,13 +68,18 @@ def _load_folder(folder: Path, options: dict[str, str]) -> Checkpoint:
     weights_folder = found.unet_files[0].parent
     if weights_folder.name == "unet_ema" or not found.schedule_file.is_relative_to(folder):
         log.info("using the weights in %s with the schedule in %s", weights_folder, found.schedule_file)
-    unet = weights.read(lambda: _empty_unet(found), found.unet_files)
-    config = found.autoencoder
-    autoencoder = weights.read(lambda: Autoencoder(config), found.autoencoder_files) if config else None
+    with torch.device("meta"):
+        unet, autoencoder = _empty_unet(found), Autoencoder(found.autoencoder) if found.autoencoder else None
+    stored, deferred = StoredTensors(found.unet_files), unet.layers_of_forward() if isinstance(unet, TextUNet) else []
+    weights.fill(unet, stored, deferred)
+    if autoencoder:
+        weights.fill(autoencoder, StoredTensors(found.autoencoder_files))
     encoder, checker = (
         (text_parts.read_encoder(found.text), text_parts.read_checker(found.text)) if found.text else (None, None)
     )
-    return Checkpoint(unet, found.schedule, found.metadata, folder, autoencoder, encoder, checker)
+    return Checkpoint(
+        unet, found.schedule, found.metadata, folder, autoencoder, encoder, checker, stored if deferred else None
+    )
 
 
 def _empty_unet(found: Layout) -> UNet:

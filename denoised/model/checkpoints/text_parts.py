@@ -124,7 +124,7 @@ def _read_tokenizer(kind: Any, folder: Path) -> Any:
 
 def _filled(network: Any, files: list[Path]) -> Any:
     """transformers itself would fill a missing weight with noise, and only warn."""
-    return weights.fill(network, files, rename=_without_wrappers)
+    return weights.fill(network, weights.StoredTensors(files, _without_wrappers))
 
 
 def _without_wrappers(name: str) -> str | None:

@@ -2,44 +2,74 @@
 
 import pickle
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 import safetensors
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from denoised.errors import UserError
+from denoised.model.networks.deferred import defer
 
 Network = TypeVar("Network", bound=nn.Module)
+Rename = Callable[[str], str | None]  # It gives None for a tensor that is to be ignored.
 
 _OLD_ATTENTION_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 _FUSED, _PARTS = "to_qkv", ("to_q", "to_k", "to_v")
 
 
-def read(build: Callable[[], Network], paths: Sequence[Path]) -> Network:
-    """Build a network in fp32 from a file, or its shards, that holds exactly its tensors."""
-    with torch.device("meta"):
-        network = build()
-    return fill(network, paths, _modern)
+def _modern(name: str) -> str:
+    if name == "time_proj.W":  # Older files have these frequencies under both names.
+        return "time_proj.weight"
+    return re.sub(r"(?<=\.)(query|key|value|proj_attn)(?=\.)", lambda old: _OLD_ATTENTION_NAMES[old[0]], name)
 
 
-def fill(network: Network, paths: Sequence[Path], rename: Callable[[str], str | None]) -> Network:
-    """Names are matched after `rename`, which gives None for a tensor that is to be ignored."""
-    stored = {new: tensor for path in paths for name, tensor in _read(path).items() if (new := rename(name))}
-    _check_match({str(rename(name)): tensor for name, tensor in export(network).items()}, stored, paths[0])
+class StoredTensors(Mapping[str, Tensor]):
+    """Those of a file or its shards, each read when it is asked for, and given in fp32.
 
-    @cache  # A tied weight is asked for twice.
+    The files stay open, so replacing them changes nothing here.
+    """
+
+    def __init__(self, paths: Sequence[Path], rename: Rename = _modern) -> None:
+        self.path, self.rename = paths[0], rename
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self._readers: dict[str, Callable[[], Tensor]] = {}
+        for path in paths:
+            with _explaining_damage(path):
+                for name, shape, read in _entries(path):
+                    if new := rename(name):
+                        self.shapes[new], self._readers[new] = shape, read
+
+    def __getitem__(self, name: str) -> Tensor:
+        with _explaining_damage(self.path):
+            return self._readers[name]().float()
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+
+def fill(network: Network, stored: StoredTensors, deferred: Collection[nn.Module] = ()) -> Network:
+    """From exactly its tensors. The weights of the `deferred` layers are left in their files."""
+    _check_match({str(stored.rename(name)): tuple(tensor.shape) for name, tensor in export(network).items()}, stored)
+
     def take(name: str) -> Tensor:
-        """Each is let go as it is copied. Without the copy, rewriting the file would change the model."""
         if _FUSED in name:
-            return torch.cat([stored.pop(name.replace(_FUSED, part)) for part in _PARTS]).float()
-        return stored.pop(name).to(torch.float32, copy=True)
+            return torch.cat([stored[name.replace(_FUSED, part)] for part in _PARTS])
+        return stored[name]
 
-    network.load_state_dict({name: take(str(rename(name))) for name in network.state_dict()}, assign=True)
+    for name, layer in network.named_modules():
+        if layer in deferred:
+            defer(layer, lambda name=name: take(f"{name}.weight"))  # type: ignore[misc]
+    names = {name: str(stored.rename(name)) for name in network.state_dict()}
+    tensors = {name: take(name) for name in set(names.values())}  # A tied weight has two names.
+    network.load_state_dict({name: tensors[stored_name] for name, stored_name in names.items()}, assign=True)
     return network.eval().requires_grad_(False)
 
 
@@ -60,30 +90,35 @@ def contents(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
     return (tensors[name].cpu().contiguous().numpy().data for name in sorted(tensors))
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _entries(path: Path) -> list[tuple[str, tuple[int, ...], Callable[[], Tensor]]]:
+    """Each tensor's name and shape, and how to get a copy of it."""
+    if path.name.endswith(".bin"):
+        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        return [(name, tuple(tensor.shape), tensor.clone) for name, tensor in tensors.items()]
+    # Not mapped: the pages that were read would count as this process's memory.
+    file = safetensors.safe_open(path, "pt", backend="pread")
+    names = file.keys()
+    return [(name, tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name)) for name in names]
+
+
+@contextmanager
+def _explaining_damage(path: Path) -> Iterator[None]:
     try:
-        if path.name.endswith(".bin"):
-            return torch.load(path, map_location="cpu", weights_only=True)
-        return safetensors.torch.load_file(path)
+        yield
     except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
         raise UserError(
             f"{path} is damaged or holds more than tensors; fetch it again (with git, run `git lfs pull`)"
         ) from error
 
 
-def _modern(name: str) -> str:
-    if name == "time_proj.W":  # Older files have these frequencies under both names.
-        return "time_proj.weight"
-    return re.sub(r"(?<=\.)(query|key|value|proj_attn)(?=\.)", lambda old: _OLD_ATTENTION_NAMES[old[0]], name)
-
-
-def _check_match(expected: dict[str, Tensor], stored: dict[str, Tensor], path: Path) -> None:
+def _check_match(expected: dict[str, tuple[int, ...]], stored: StoredTensors) -> None:
+    shapes = stored.shapes
     faults = {
-        "lacks": expected.keys() - stored.keys(),
-        "has extra": stored.keys() - expected.keys(),
-        "has wrongly shaped": {n for n in expected.keys() & stored.keys() if expected[n].shape != stored[n].shape},
+        "lacks": expected.keys() - shapes.keys(),
+        "has extra": shapes.keys() - expected.keys(),
+        "has wrongly shaped": {name for name in expected.keys() & shapes.keys() if expected[name] != shapes[name]},
     }
     for fault, names in faults.items():
         if names:
-            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-            raise UserError(f"{path} does not fit its config.json: it {fault} {', '.join(sorted(names)[:3])}{more}")
+            listed = ", ".join(sorted(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+            raise UserError(f"{stored.path} does not fit its config.json: it {fault} {listed}")

@@ -85,9 +85,9 @@ class Autoencoder(nn.Module):
         self.post_quant_conv = nn.Conv2d(states, latents, 1)
         self.decoder = Decoder(config)
 
-    def encode(self, pictures: Tensor) -> Tensor:
-        """The mean, so that an edit's only noise is its seed's."""
-        return self.quant_conv(self.encoder(pictures))[:, : self.config.state_channels] * self.config.scaling_factor
+    def states_of(self, encoded: Tensor) -> Tensor:
+        """From the encoder's output: the mean, so that an edit's only noise is its seed's."""
+        return self.quant_conv(encoded)[:, : self.config.state_channels] * self.config.scaling_factor
 
     def decoder_input(self, states: Tensor) -> Tensor:
         """Apart from the decoder, since choosing the nearest vector needs fp32."""

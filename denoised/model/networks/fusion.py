@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from denoised.model.networks.deferred import read_deferred
 from denoised.model.networks.layers import Attention, Norm, Resnet, Upsample
 from denoised.model.networks.transformer import CrossAttention
-from denoised.model.networks.unet import UNet
 
 WINOGRAD_FROM_HEIGHT = 16  # On smaller maps, reading the larger weights costs more than it saves.
 
@@ -17,34 +17,43 @@ WINOGRAD_FROM_HEIGHT = 16  # On smaller maps, reading the larger weights costs m
 class Tuned(nn.Module):
     """fp32 in and out; `dtype`, channels-last and fused within. Conditions come from the original U-Net."""
 
-    def __init__(self, unet: UNet, dtype: torch.dtype, for_compiler: bool = False) -> None:
+    def __init__(self, network: nn.Module, dtype: torch.dtype) -> None:
+        """`network` is already a faster form, in `dtype`."""
         super().__init__()
-        self.unet, self.dtype = fused(unet, dtype, for_compiler), dtype
+        self.network, self.dtype = network, dtype
 
-    def forward(self, x: Tensor, condition: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *condition: Tensor) -> Tensor:
         x = x.to(self.dtype, memory_format=torch.channels_last)
-        return self.unet(x, condition).float().contiguous()
+        return self.network(x, *condition).float().contiguous()
 
 
-def fused(original: nn.Module, dtype: torch.dtype, for_compiler: bool = False) -> nn.Module:
-    """A copy of any network of our layers, in `dtype` and channels-last, and without what only makes conditions."""
-    # The copy shares the original's weights until it converts them, so that there are never two in fp32.
-    network = copy.deepcopy(original, {id(weight): nn.Parameter(weight.detach()) for weight in original.parameters()})
+def fused(original: nn.Module, dtype: torch.dtype, for_compiler: bool = False) -> Tuned:
+    """A copy of any network of our layers, for any device."""
+    network = inference_copy(original)
     on_cpu = next(original.parameters()).device.type == "cpu"
     for name, module in list(network.named_modules()):
         if isinstance(module, Upsample):
             network.set_submodule(name, SubpixelUpsample(module))
         if isinstance(module, Attention) and on_cpu:
             module.attend = attend_by_products
+        if isinstance(module, Resnet) and for_compiler and on_cpu:
+            module.conv1, module.conv2 = WinogradConv(module.conv1), WinogradConv(module.conv2)
+    read_deferred(network.to(dtype))
+    network.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    if for_compiler:
+        fold_norms(network, original)  # The original's are still in fp32.
+    return Tuned(network, dtype)
+
+
+def inference_copy(original: nn.Module) -> nn.Module:
+    """Without what only makes conditions. It shares the original's weights until it converts them."""
+    shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in original.parameters()}
+    network = copy.deepcopy(original, shared)
+    for module in list(network.modules()):
         if isinstance(module, CrossAttention):
             del module.to_k, module.to_v
         if isinstance(module, Resnet):
             del module.time_emb_proj
-            if for_compiler and on_cpu:
-                module.conv1, module.conv2 = WinogradConv(module.conv1), WinogradConv(module.conv2)
-    network.requires_grad_(False).to(dtype, memory_format=torch.channels_last)  # type: ignore[call-overload]
-    if for_compiler:
-        fold_norms(network, original)  # The original's are still in fp32.
     return network
 
 
@@ -59,12 +68,10 @@ class SubpixelUpsample(nn.Module):
         folds = weight.new_tensor([[[1, 0, 0], [0, 1, 1]], [[1, 1, 0], [0, 0, 1]]])
         self.weight = nn.Parameter(torch.cat([rows @ weight @ columns.T for rows in folds for columns in folds]))
         self.bias = nn.Parameter(bias.repeat(4))
-        self.convolve: nn.Module | None = None  # In place of the plain convolution.
 
     def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
         height, width = x.shape[2:]
-        convolved = self.convolve(x) if self.convolve else F.conv2d(x, self.weight, self.bias, padding=1)
-        phases = _nhwc(convolved).chunk(4, dim=3)
+        phases = _nhwc(F.conv2d(x, self.weight, self.bias, padding=1)).chunk(4, dim=3)
         rows = [
             torch.stack([phases[2 * i + j][:, i : i + height, j : j + width] for j in (0, 1)], dim=3) for i in (0, 1)
         ]
@@ -109,6 +116,20 @@ class FoldedNorm(nn.Module):
     ) -> Tensor:
         h = x.float()
         mean, square = _stored(h.mean(dim=(2, 3))), _stored((h * h).mean(dim=(2, 3)))
+        gain, shift = self.gain_and_shift(mean, square, offset, modulation)
+
+        def apply(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
+            h = _nhwc(x).float() * gain[:, None, None] + shift[:, None, None]
+            return _nchw((F.silu(h) if silu else h).to(x.dtype))
+
+        if x.requires_grad:  # Computing this again for the gradient is quicker than keeping it in fp32.
+            return checkpoint(apply, x, _stored(gain), _stored(shift), use_reentrant=False)
+        return apply(x, _stored(gain), _stored(shift))
+
+    def gain_and_shift(
+        self, mean: Tensor, square: Tensor, offset: Tensor | None, modulation: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """From each channel's mean and mean square. All are (N, C)."""
         if offset is not None:
             mean, square = mean + offset, square + offset * (2 * mean + offset)
         mean, square = (m.unflatten(1, self.groups).mean(dim=2, keepdim=True) for m in (mean, square))
@@ -119,14 +140,7 @@ class FoldedNorm(nn.Module):
         if modulation is not None:
             scale, extra = modulation.chunk(2, dim=1)
             gain, shift = gain * (1 + scale), shift * (1 + scale) + extra
-
-        def apply(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
-            h = _nhwc(x).float() * gain[:, None, None] + shift[:, None, None]
-            return _nchw((F.silu(h) if silu else h).to(x.dtype))
-
-        if x.requires_grad:  # Computing this again for the gradient is quicker than keeping it in fp32.
-            return checkpoint(apply, x, _stored(gain), _stored(shift), use_reentrant=False)
-        return apply(x, _stored(gain), _stored(shift))
+        return gain, shift
 
 
 def fold_norms(network: nn.Module, original: nn.Module) -> None:

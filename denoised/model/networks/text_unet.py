@@ -75,7 +75,7 @@ class TextUNet(UNet):
         config, generator = self.text_config, torch.Generator().manual_seed(0)
 
         def noise(*shape: int) -> Tensor:
-            return torch.randn(shape, generator=generator).to(self.conv_in.weight.device)
+            return torch.randn(shape, generator=generator).to(self.device)
 
         size_features = SIZE_NUMBERS * (config.addition_time_embed_dim or 0)
         pooled = noise(self.add_embedding.linear_1.in_features - size_features) if self.add_embedding else None
@@ -90,18 +90,13 @@ class TextUNet(UNet):
             embedding = embedding + torch.stack([cast(Tensor, prompt.embedding) for prompt in prompts])
         return torch.cat([self._projections(embedding), torch.stack([prompt.columns for prompt in prompts])], dim=1)
 
-    def keep_only_conditioning(self) -> None:
-        """Let go of the weights that only `forward` uses, once a fused copy has taken its place."""
-        needed: list[nn.Module | None] = [
-            self.time_embedding,
-            self.add_embedding,
-            *(resnet.time_emb_proj for resnet in self._resnets),
-        ]
-        needed += [layer for attention in self._attentions for layer in (attention.to_k, attention.to_v)]
-        kept = {id(weight) for module in needed if module is not None for weight in module.parameters()}
-        for weight in self.parameters():
-            if id(weight) not in kept:
-                weight.data = weight.new_empty(0)
+    def layers_of_forward(self) -> list[nn.Module]:
+        """The convolutions and linear layers that making a condition does not need. They hold most of the weights."""
+        conditioning = nn.ModuleList([self.time_embedding, self.add_embedding or nn.Identity()])
+        conditioning.extend(resnet.time_emb_proj for resnet in self._resnets)
+        conditioning.extend(layer for attention in self._attentions for layer in (attention.to_k, attention.to_v))
+        needed = set(conditioning.modules())
+        return [layer for layer in self.modules() if isinstance(layer, nn.Conv2d | nn.Linear) and layer not in needed]
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         if self.text_config.inpaints:

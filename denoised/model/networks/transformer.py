@@ -69,23 +69,28 @@ class TransformerBlock(nn.Module):
         return pixels + self.ff["net"](self.norm3(pixels))
 
 
+class PixelConv(nn.Conv2d):
+    """A linear layer, in a checkpoint that stores it as a 1×1 convolution."""
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(inputs, outputs, 1)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        return F.linear(pixels, self.weight.flatten(1), self.bias)
+
+
 class Transformer(nn.Module):
-    """Over the pixels of one level. Some checkpoints store its two projections as 1×1 convolutions."""
+    """Over the pixels of one level."""
 
     def __init__(self, width: int, heads: int, depth: int, text_width: int, groups: int, is_linear: bool) -> None:
         super().__init__()
         self.norm = Norm(groups, width, 1e-6)
-        self.proj_in, self.proj_out = (
-            nn.Linear(width, width) if is_linear else nn.Conv2d(width, width, 1) for _ in range(2)
-        )
+        projection = nn.Linear if is_linear else PixelConv
+        self.proj_in, self.proj_out = projection(width, width), projection(width, width)
         self.transformer_blocks = nn.ModuleList(TransformerBlock(width, heads, text_width) for _ in range(depth))
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
-        pixels = _projected(self.proj_in, self.norm(x, silu=False).permute(0, 2, 3, 1).flatten(1, 2))
+        pixels = self.proj_in(self.norm(x, silu=False).permute(0, 2, 3, 1).flatten(1, 2))
         for block in self.transformer_blocks:
             pixels = block(pixels, condition)
-        return x + _projected(self.proj_out, pixels).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
-
-
-def _projected(layer: nn.Linear | nn.Conv2d, pixels: Tensor) -> Tensor:
-    return F.linear(pixels, layer.weight.flatten(1), layer.bias)
+        return x + self.proj_out(pixels).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)

@@ -1,6 +1,5 @@
-"""Compile the U-Net ahead of time for this CPU, once, into a cached library that loads in milliseconds."""
+"""Compile ahead of time for this CPU, once, into cached libraries that load in milliseconds."""
 
-import ctypes
 import hashlib
 import logging
 import os
@@ -11,119 +10,95 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import torch
-from torch import Tensor
 
 from denoised.files import replacing
 from denoised.model import checkpoints
 from denoised.model.checkpoints import Checkpoint
-from denoised.model.networks.fusion import Tuned
+from denoised.model.networks.kernels import Kernels
 from denoised.model.runtime import library_cache
+from denoised.model.runtime.compiled_library import CompileError, Library
 
 log = logging.getLogger(__name__)
 
-_TRACED_SOURCES = ("compiler.py", *(f"../networks/{name}.py" for name in ("fusion", "layers", "unet", "score_unet")))
+_UNET_SOURCES = ("fusion", "layers", "unet", "score_unet")
 
-
-class CompileError(Exception):
-    pass
-
-
-class Library:
-    """A compiled U-Net for one number of rows.
-
-    It is called through AOTInductor's C interface, because torch's own loader holds the GIL for the whole
-    evaluation, which would stall leases and Redis writes. That takes private functions of torch, which is why
-    pyproject.toml allows no later torch than has been tested.
-    """
-
-    def __init__(self, path: Path, callers: int) -> None:
-        self._library, self._model = ctypes.CDLL(str(path)), ctypes.c_void_p()
-        create = self._library.AOTInductorModelContainerCreateWithDevice
-        if create(ctypes.byref(self._model), ctypes.c_size_t(callers), b"cpu", None):
-            raise CompileError(f"{path} did not load")
-
-    def __call__(self, x: Tensor, condition: Tensor) -> Tensor:
-        capsules = torch._C._aoti.unsafe_alloc_void_ptrs_from_tensors([x.contiguous(), condition.contiguous()])
-        inputs = (ctypes.c_void_p * 2)(*(_capsule_pointer(capsule, None) for capsule in capsules))
-        output = ctypes.c_void_p()
-        run = self._library.AOTInductorModelContainerRun
-        if run(self._model, inputs, ctypes.c_size_t(2), ctypes.byref(output), ctypes.c_size_t(1), None, None):
-            raise MemoryError("the compiled U-Net failed")  # With fixed shapes, only an allocation can.
-        return torch._C._aoti.alloc_tensor_by_stealing_from_void_ptr(_new_capsule(output, None, None))
-
-
-_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_new_capsule = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p)(
-    ("PyCapsule_New", ctypes.pythonapi)
-)
+# From the libraries that are missing and a scratch folder, the arguments of each process that is to compile them.
+Plan = Callable[[list[str], Path], list[list[str]]]
 
 
 def is_installed() -> bool:
     return bool(shutil.which(_compiler_name()))
 
 
-def can_compile(checkpoint: Checkpoint) -> bool:
-    """The compiler's process gets the U-Net as a saved folder, and a text model cannot be saved."""
-    return checkpoint.text_encoder is None
+def libraries(checkpoint: Checkpoint, dtype: torch.dtype, tiles: list[int]) -> dict[int, Library]:
+    """The whole U-Net with its weights, at its own size, for each number of rows."""
+
+    def plan(missing: list[str], scratch: Path) -> list[list[str]]:
+        checkpoints.save(checkpoint, scratch)
+        return [["unet", str(scratch), rows] for rows in missing]
+
+    stem = f"{checkpoint.fingerprint}-{_build_id(dtype, _UNET_SOURCES)}"
+    return dict(zip(tiles, _cached(stem, list(map(str, tiles)), dtype, plan), strict=True))
+
+
+def kernels(dtype: torch.dtype) -> Kernels:
+    """They hold no weights, so they serve every large network."""
+    stem = f"kernels-{_build_id(dtype, ['kernels'])}"
+    return Kernels(*_cached(stem, Kernels._fields, dtype, lambda missing, _: [["kernels", *missing]]))
+
+
+def _cached(stem: str, names: Sequence[str], dtype: torch.dtype, plan: Plan) -> list[Library]:
+    """The libraries of these names, compiling those that the cache lacks."""
+    files, callers = {name: f"{stem}-{name}.so" for name in names}, torch.get_num_threads()
+    try:
+        with library_cache.using(files.values()) as cache:
+            loaded = {name: Library(cache / file, callers) for name, file in files.items() if (cache / file).exists()}
+        if missing := [name for name in names if name not in loaded]:
+            with tempfile.TemporaryDirectory() as scratch:
+                _compile_apart(plan, missing, dtype, Path(scratch))
+                with library_cache.using(files.values()) as cache:
+                    for name in missing:
+                        with replacing(cache / files[name]) as draft:
+                            shutil.copyfile(Path(scratch, f"{name}.so"), draft)
+                        loaded[name] = Library(cache / files[name], callers)
+        return [loaded[name] for name in names]
+    except OSError as error:
+        raise CompileError(str(error)) from error
 
 
 def _compiler_name() -> str:
     return os.environ.get("CXX", "g++")
 
 
-def libraries(checkpoint: Checkpoint, dtype: torch.dtype, tiles: list[int]) -> dict[int, Library]:
-    """A library for each number of rows, compiling those that the cache lacks."""
-    stem = f"{checkpoint.fingerprint}-{_build_id(dtype)}"
-    names = {rows: f"{stem}-{rows}.so" for rows in tiles}
-    callers = torch.get_num_threads()
-    try:
-        with library_cache.using(names.values()) as cache:
-            loaded = {rows: Library(cache / name, callers) for rows, name in names.items() if (cache / name).exists()}
-        if missing := [rows for rows in names if rows not in loaded]:
-            with tempfile.TemporaryDirectory() as scratch:
-                compiled = _compile_apart(checkpoint, dtype, missing, Path(scratch))
-                with library_cache.using(names.values()) as cache:
-                    for rows in missing:
-                        with replacing(cache / names[rows]) as draft:
-                            shutil.copyfile(compiled[rows], draft)
-                        loaded[rows] = Library(cache / names[rows], callers)
-        return {rows: loaded[rows] for rows in tiles}
-    except OSError as error:
-        raise CompileError(str(error)) from error
-
-
-def _build_id(dtype: torch.dtype) -> str:
+def _build_id(dtype: torch.dtype, traced_sources: Sequence[str]) -> str:
     processor = sorted(torch.cpu.get_capabilities().items())
     digest = hashlib.sha256(repr((dtype, torch.__version__, platform.libc_ver(), processor)).encode())
-    for name in _TRACED_SOURCES:
-        digest.update((Path(__file__).parent / name).read_bytes())
+    for name in ("compiler_process", *(f"../networks/{source}" for source in traced_sources)):
+        digest.update((Path(__file__).parent / f"{name}.py").read_bytes())
     return digest.hexdigest()[:12]
 
 
-def _compile_apart(checkpoint: Checkpoint, dtype: torch.dtype, tiles: list[int], scratch: Path) -> dict[int, Path]:
+def _compile_apart(plan: Plan, names: list[str], dtype: torch.dtype, scratch: Path) -> None:
     """Compile in other processes, so that the compiler's gigabyte is not the worker's to keep."""
     if not is_installed():
         raise CompileError("there is no C++ compiler; install g++")
-    log.warning("compiling the U-Net for this CPU: a minute or two, this once (DENOISED_COMPILE=false skips it)")
-    checkpoints.save(checkpoint, scratch)
-    paths = {rows: scratch / f"{rows}.so" for rows in tiles}
+    log.warning("compiling for this CPU: a minute or two, this once (DENOISED_COMPILE=false skips it)")
+    command = [sys.executable, "-P", "-m", f"{__name__}_process", str(dtype).removeprefix("torch."), str(scratch)]
     environment = os.environ | {"TMPDIR": str(scratch)}
     if sys.platform == "linux":
         environment["CXX"] = str(_wrap_compiler(scratch))
     with ExitStack() as cleanup:
         compilers = []
-        for rows, path in paths.items():
-            arguments = [str(scratch), str(dtype).removeprefix("torch."), str(rows), str(path)]
-            report = scratch / f"{rows}.log"
+        for number, arguments in enumerate(plan(names, scratch)):
+            report = scratch / f"{number}.log"
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", __name__, *arguments],
-                env=environment | {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/{rows}"},
+                [*command, *arguments],
+                env=environment | {"TORCHINDUCTOR_CACHE_DIR": f"{scratch}/{number}"},
                 stdout=cleanup.enter_context(report.open("wb")),
                 stderr=subprocess.STDOUT,
                 process_group=0,
@@ -133,7 +108,6 @@ def _compile_apart(checkpoint: Checkpoint, dtype: torch.dtype, tiles: list[int],
         for process, report in compilers:
             if process.wait():
                 raise CompileError(f"the compiler failed: {report.read_text(errors='replace')[-400:]!r}")
-    return paths
 
 
 def _wrap_compiler(folder: Path) -> Path:
@@ -153,21 +127,3 @@ def _end_group(process: "subprocess.Popen[bytes]") -> None:
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     process.wait()
-
-
-@torch.no_grad()
-def _compile(folder: str, dtype: str, rows: str, path: str) -> None:
-    import torch._inductor
-
-    unet = checkpoints.load(folder).unet
-    zeros = torch.zeros(int(rows))
-    example = (torch.zeros(int(rows), *unet.config.image_shape), unet.condition(zeros, zeros.long()))
-    program = torch.export.export(Tuned(unet, getattr(torch, dtype), for_compiler=True), example)
-    # Freezing packs the weights for oneDNN. The same code must serve any number of threads.
-    options = {"freezing": True, "cpp.dynamic_threads": True, "compile_threads": 1}
-    library = torch._inductor.aot_compile(program.module(), example, options=options)
-    shutil.move(str(library), path)
-
-
-if __name__ == "__main__":
-    _compile(*sys.argv[1:])

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 
@@ -55,8 +56,13 @@ def prepare(device: torch.device) -> None:
         torch.backends.cudnn.benchmark = False
         torch.backends.cudnn.deterministic = True
         torch.backends.cudnn.allow_tf32 = False
+    _keep_freed_blocks()
+
+
+@cache  # A later call would undo `keep_large_blocks`.
+def _keep_freed_blocks() -> None:
+    """Left alone, glibc returns activations to the kernel after each layer and faults them in again."""
     if sys.platform == "linux":
-        # Left alone, glibc returns activations to the kernel after each layer and faults them in again.
         trim_threshold, mmap_threshold, libc = -1, -3, ctypes.CDLL(None)
         libc.mallopt(trim_threshold, 256 << 20)
         libc.mallopt(mmap_threshold, 32 << 20)

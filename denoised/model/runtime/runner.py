@@ -10,17 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from denoised.model.checkpoints import Checkpoint
-from denoised.model.networks.cpu_forms import adapt_to_cpu
+from denoised.model.networks import packed
+from denoised.model.networks.cpu_form import cpu_form
+from denoised.model.networks.deferred import read_deferred
 from denoised.model.networks.denoiser import Condition
-from denoised.model.networks.fusion import Tuned
+from denoised.model.networks.fusion import WINOGRAD_FROM_HEIGHT, Tuned, fused
+from denoised.model.networks.kernels import Kernels
 from denoised.model.networks.text_unet import TextUNet
 from denoised.model.runtime import compiler, devices
+from denoised.model.runtime.compiled_library import CompileError, Library
 from denoised.model.runtime.tiles import CudaGraph, Program, Tiles, keeps_rows_apart, same_bits
 
 log = logging.getLogger(__name__)
 
 TOLERANCE = {"fp32": 1e-3, "bf16": 0.05, "fp16": 0.02}  # Relative L2 distance from plain fp32.
 COMPILE_FROM_FLOP = 1e8  # For smaller networks, compiling takes longer than it is likely to save.
+KERNELS_FROM_FLOP = 1e10  # For smaller networks, calling them costs more than they save.
 LARGE_TILE_UP_TO_FLOP = 1e11  # Beyond this one row amortises its weights, and more only lengthen a step.
 TILES_PER_BATCH = 4
 
@@ -48,9 +53,7 @@ class ModelRunner:
             devices.prepare(device)
             self._unet = checkpoint.unet.to(device)
             self._choose_form(devices.native_precision(device) if precision == "auto" else precision, compiled)
-        if isinstance(self._unet, TextUNet) and self.form != "plain":  # Its fp32 weights take gigabytes.
-            _ = checkpoint.fingerprint  # It is cached, and needs them.
-            self._unet.keep_only_conditioning()
+        if checkpoint.stored_unet:  # Reading and converting it has left much freed memory.
             devices.release_freed_memory(device)
 
     def __call__(self, x: Tensor, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
@@ -63,11 +66,23 @@ class ModelRunner:
         return self._tiles.batch * (TILES_PER_BATCH if self.device.type == "cuda" else 1)
 
     @cached_property
+    def kernels(self) -> Kernels | None:
+        """For an autoencoder, if this device and these settings have the U-Net compiled."""
+        dtype = devices.DTYPES[self.precision]
+        if self.form != "compiled" or self.checkpoint.autoencoder is None or not packed.is_supported(dtype):
+            return None
+        try:
+            return compiler.kernels(dtype)
+        except CompileError as error:
+            self._reject(f"the compiled autoencoder: {error}")
+            return None
+
+    @cached_property
     def _any_size(self) -> Tiles:
-        """Compiled libraries and graphs have the model's own size. Any other goes a row at a time."""
+        """A U-Net that is compiled whole, or in a graph, has the model's own size. Any other goes a row at a time."""
         if self.form == "plain":
             return Tiles({1: self._unet})
-        return Tiles({1: self._tune(self.precision)})
+        return Tiles({1: self._tuned or fused(self._unet, devices.DTYPES[self.precision])})
 
     def _compute_embedding(self, timestep: float, condition: Condition) -> Tensor:
         timesteps = torch.tensor([timestep], dtype=torch.float32, device=self.device)
@@ -86,25 +101,22 @@ class ModelRunner:
         return torch.stack(noise).to(self.device), self._embed(timesteps, conditions)
 
     def _choose_form(self, precision: str, compiled: bool) -> None:
-        self.flop = _count_flop(self._unet, *self._probe(1))
+        probe = self._probe(1)
+        expected, self.flop = _evaluate_and_count(self._unet, *probe)
         tile = devices.filling_rows(self.device, self.flop, math.prod(self.checkpoint.state_shape[1:]))
-        probe = self._probe(2 if self.flop < LARGE_TILE_UP_TO_FLOP else 1)
-        expected = self._unet(*probe)
+        if self.flop < LARGE_TILE_UP_TO_FLOP:
+            probe = self._probe(2)
+            expected = self._unet(*probe)
         forms: list[tuple[str, str, Callable[[int], dict[int, Program]]]] = [
             ("fused", precision, partial(self._fused, precision)),
-            ("plain", "fp32", lambda rows: {rows: self._unet}),
+            ("plain", "fp32", self._plain),
         ]
-        if (
-            compiled
-            and self.device.type == "cpu"
-            and compiler.can_compile(self.checkpoint)
-            and self.flop >= COMPILE_FROM_FLOP
-        ):
-            forms.insert(0, ("compiled", precision, partial(self._compiled, precision)))
-        for self.form, self.precision, build in forms:
+        if compiled and self.device.type == "cpu" and (build := self._way_to_compile(precision)):
+            forms.insert(0, ("compiled", precision, partial(build, precision)))
+        for self.form, self.precision, programs in forms:
             try:
-                self._tiles = self._largest_safe_tiles(build, tile)
-            except compiler.CompileError as error:
+                self._tiles = self._largest_safe_tiles(programs, tile)
+            except CompileError as error:
                 self._reject(f"the compiled U-Net: {error}")
                 continue
             output = self._tiles(*probe)
@@ -120,20 +132,30 @@ class ModelRunner:
         log.warning("not using %s", reason)
         self.rejected.append(reason)
 
-    def _tune(self, precision: str) -> Tuned:
-        """Every tile size and picture size shares one copy of the weights."""
-        if self._tuned is None:
-            tuned = Tuned(self._unet, devices.DTYPES[precision])
-            if isinstance(self._unet, TextUNet):
-                adapt_to_cpu(tuned, exact_scores=bool(self._unet.text_config.upcast_attention))
-            self._tuned = tuned
-        return self._tuned
+    def _way_to_compile(self, precision: str) -> Callable[[str, int], dict[int, Program]] | None:
+        """A library of a whole text U-Net would hold gigabytes of weights, and serve one size."""
+        if not isinstance(self._unet, TextUNet):
+            return self._compiled if self.flop >= COMPILE_FROM_FLOP else None
+        is_worth_it = self.flop >= KERNELS_FROM_FLOP and packed.is_supported(devices.DTYPES[precision])
+        return self._with_kernels if is_worth_it else None
+
+    def _plain(self, rows: int) -> dict[int, Program]:
+        read_deferred(self._unet)
+        return {rows: self._unet}
 
     def _fused(self, precision: str, rows: int) -> dict[int, Program]:
-        tuned = self._tune(precision)
+        # Every tile size and picture size shares one copy of the weights.
+        self._tuned = tuned = self._tuned or fused(self._unet, devices.DTYPES[precision])
         if self.device.type == "cpu":
             return {rows: tuned}
         return {size: CudaGraph(tuned, *self._probe(size)) for size in {rows, 1}}
+
+    def _with_kernels(self, precision: str, rows: int) -> dict[int, Program]:
+        unet, dtype = self._unet, devices.DTYPES[precision]
+        assert isinstance(unet, TextUNet)
+        small_blocks, exact_scores = unet.small_blocks(WINOGRAD_FROM_HEIGHT), bool(unet.text_config.upcast_attention)
+        self._tuned = cpu_form(unet, dtype, compiler.kernels(dtype), small_blocks, exact_scores)
+        return {rows: self._tuned}
 
     def _compiled(self, precision: str, rows: int) -> dict[int, Program]:
         sizes = [rows, TILES_PER_BATCH] if rows == 1 and self.flop < LARGE_TILE_UP_TO_FLOP else [rows]
@@ -152,7 +174,7 @@ class ModelRunner:
     def _keep_bit_equal(self, programs: dict[int, Program], tile: int) -> Tiles:
         """Use further tile sizes, and lanes, only where they give the very bits of the base tile."""
         base = Tiles({tile: programs[tile]})
-        can_use_lanes = isinstance(programs[tile], compiler.Library)  # In Python, lanes would queue for the GIL.
+        can_use_lanes = isinstance(programs[tile], Library)  # In Python, lanes would queue for the GIL.
         lanes = torch.get_num_threads() if can_use_lanes else 1
         if len(programs) == 1 and lanes == 1:
             return base
@@ -172,15 +194,15 @@ def relative_distance(output: Tensor, expected: Tensor) -> float:
     return float((output - expected).norm() / expected.norm().clamp_min(1e-6))
 
 
-def _count_flop(unet: nn.Module, x: Tensor, condition: Tensor) -> float:
-    """The arithmetic of one row's convolutions."""
+def _evaluate_and_count(unet: nn.Module, x: Tensor, condition: Tensor) -> tuple[Tensor, float]:
+    """Its output, and the arithmetic of its convolutions."""
     counts: list[int] = []
 
     def count(conv: nn.Conv2d, _: object, output: Tensor) -> None:
-        counts.append(2 * conv.weight.numel() * output[0, 0].numel())
+        counts.append(2 * conv.in_channels * math.prod(conv.kernel_size) * output.numel())
 
     hooks = [module.register_forward_hook(count) for module in unet.modules() if isinstance(module, nn.Conv2d)]
-    unet(x, condition)
+    output = unet(x, condition)
     for hook in hooks:
         hook.remove()
-    return sum(counts)
+    return output, sum(counts)
