@@ -48,7 +48,7 @@ def fused(original: nn.Module, dtype: torch.dtype, for_compiler: bool = False) -
 def inference_copy(original: nn.Module) -> nn.Module:
     """Without what only makes conditions. It shares the original's weights until it converts them."""
     shared = {id(weight): nn.Parameter(weight.detach(), requires_grad=False) for weight in original.parameters()}
-    network = copy.deepcopy(original, shared)
+    network = copy.deepcopy(original, shared | {id(buffer): buffer for buffer in original.buffers()})
     for module in list(network.modules()):
         if isinstance(module, CrossAttention):
             del module.to_k, module.to_v
