@@ -88,9 +88,9 @@ class Model:
         """Of one image's starting noise, at the model's own size."""
         return self._pipeline.codec.state_shape
 
-    def generate(self, *, noise: Noise | None = None, **fields: Any) -> list[Image.Image]:
+    def generate(self, prompt: str | None = None, *, noise: Noise | None = None, **fields: Any) -> list[Image.Image]:
         """New pictures. `noise`, (n, *noise_shape) of unit variance, replaces the seeds' starting noise."""
-        return self._draw(self._prepare(fields, noise=noise))
+        return self._draw(self._prepare(fields | {"prompt": prompt}, noise=noise))
 
     def edit(self, image: PictureLike, mask: PictureLike | None = None, **fields: Any) -> list[Image.Image]:
         """Variations of `image`; with a `mask`, only the part of it that is white is repainted."""

@@ -30,7 +30,7 @@ def check_strips(kernels, height, width, tiles, channels, modulates):
 def check_attention(kernels, queries, keys, sharpness, at_once):
     torch.manual_seed(0)
     q, k, v = (torch.randn(2, 3, length, 8).bfloat16() for length in (queries, keys, keys))
-    q = q * sharpness
+    q, k = q * sharpness, k + 30  # Trained keys have such a common part, which only rounding can see.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(cpu_form, "SCORES_AT_ONCE", at_once)
         attended = cpu_form.attend_in_chunks(kernels, q, k, v).float()

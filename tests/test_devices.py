@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from denoised.errors import UserError
+from denoised.model.memory_errors import explain_out_of_memory, is_out_of_memory
 from denoised.model.runtime import devices
 from denoised.model.runtime.memory import free_memory
 from tests import simulated_cuda
@@ -99,11 +100,11 @@ def test_an_old_card_is_skipped_and_each_other_gets_a_worker(deployment, tiny):
     ],
 )
 def test_lack_of_memory_is_told_from_other_errors(error, expected):
-    assert devices.is_out_of_memory(error) == expected
+    assert is_out_of_memory(error) == expected
 
 
 def test_a_real_failed_allocation_on_the_cpu_is_explained():
-    with pytest.raises(UserError, match="no room"), devices.explain_out_of_memory("no room"):
+    with pytest.raises(UserError, match="no room"), explain_out_of_memory("no room"):
         torch.empty(2**60, dtype=torch.uint8)
 
 

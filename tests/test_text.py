@@ -100,6 +100,14 @@ def test_the_unets_weights_stay_in_their_file_even_if_it_is_replaced(text, model
     assert np.array_equal(drawn, model.generate(seed=1, sampler="euler", steps=2)[0])
 
 
+def test_a_file_that_is_overwritten_during_loading_is_refused(text, tmp_path):
+    folder = shutil.copytree(text, tmp_path / "overwritten")
+    checkpoint, [file] = checkpoints.load(str(folder)), (folder / "unet").glob("*.safetensors")
+    file.write_bytes(file.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(UserError, match="was overwritten"):
+        ModelRunner(checkpoint, torch.device("cpu"))
+
+
 def test_the_plain_form_reads_its_weights_once(text, monkeypatch):
     monkeypatch.setattr(SubpixelUpsample, "forward", lambda _, x, __: x.repeat(1, 1, 2, 2))
     checkpoint = checkpoints.load(str(text))
@@ -157,7 +165,7 @@ def test_an_early_pipelines_outdated_settings_are_mended_as_diffusers_mends_them
     assert model.card.width == 2 * oracle.unet.config.sample_size == 128
     size = {"width": 16, "height": 16}
     [theirs] = oracle(PROMPT, generator=torch.Generator().manual_seed(1), num_inference_steps=5, **size).images
-    [ours] = model.generate(prompt=PROMPT, seed=1, sampler=sampler, steps=5, **size)
+    [ours] = model.generate(PROMPT, seed=1, sampler=sampler, steps=5, **size)
     assert np.abs(np.asarray(ours, int) - theirs).max() <= 2
 
 
@@ -193,7 +201,7 @@ def test_files_as_older_libraries_saved_them(text, model, tmp_path):
         ({"negative_prompt": "x" * 40}, "negative_prompt has 40 tokens"),
         ({"negative_prompt": "blur", "guidance": 1}, "needs a guidance above 1"),
         ({"width": 18}, "width=18 must be a multiple of 4 from 4 to 32"),
-        ({"height": 36}, "height=36 must be"),
+        ({"width": 2, "height": 36}, "width=2 and height=36 must be"),
         ({"label": 0}, "has no classes"),
         ({"prompt": ["a", "b"]}, "prompt should be a valid string"),
     ],
@@ -316,7 +324,7 @@ class TestServed:
 
         flags = [f"--{name}={value}" for name, value in (CHECKED_REQUEST | {"model": "checked"}).items()]
         result = call("generate", "--url", client.base_url, "--out", tmp_path, *flags)
-        assert f"all but {len(withheld)} are drawn; the model's safety checker" in result.stderr
+        assert f"{len(withheld)} of the 6 pictures are missing; the model's safety checker" in result.stderr
         assert len(list(tmp_path.glob("*.png"))) == len(job["images"])
 
     def test_a_set_from_a_file_of_prompts_has_its_captions(self, service, tmp_path):
@@ -325,7 +333,8 @@ class TestServed:
             flags = ["--prompts", tmp_path / "prompts.txt", "--seed", 5, "--steps", 2, *flags]
             return call("generate", "--url", service.client.base_url, "--out", tmp_path / "set", *flags)
 
-        assert "'xxxx" in generate(f"a fox\r\n\r\n {PROMPT} \r\n{'x' * 30}").stderr
+        refused = generate(f"a fox\r\n\r\n {PROMPT} \r\n{'x' * 30}\r\na fox")
+        assert "1 of the 4 pictures are missing; 'xxxx" in refused.stderr and (tmp_path / "set/8.png").exists()
         assert generate(f"a fox\n{PROMPT}\na lake\n", "-n", 4).returncode == 0
         rows = [json.loads(line) for line in (tmp_path / "set/metadata.jsonl").read_text().splitlines()]
         texts = ["a fox", PROMPT, "a lake", "a fox"]

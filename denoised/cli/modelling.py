@@ -103,7 +103,7 @@ def evaluate(
     from denoised.jobs.validation import validate
     from denoised.model.cards import card_of
     from denoised.model.loading import load_pipeline
-    from denoised.model.runtime.devices import explain_out_of_memory
+    from denoised.model.memory_errors import explain_out_of_memory
     from denoised.model.sampling.samplers import check_name
     from denoised.settings import parse_model, read_settings
 

@@ -20,6 +20,10 @@ class Stopped(Exception):
     """The run is ending, so the request was given up."""
 
 
+class Unacceptable(UserError):
+    """The server has refused this one request for what it says."""
+
+
 class Connection:
     def __init__(self, url: str, key: str | None) -> None:
         self.url = url if "://" in url else f"http://{url}"
@@ -53,6 +57,8 @@ class Connection:
                 self._pause(int(retry_after), _detail(response))
             elif response.status_code in (502, 503, 504) and time.monotonic() < deadline:
                 self._pause(1, _detail(response))  # A proxy, whose server is away.
+            elif response.status_code == 422:
+                raise Unacceptable(_detail(response))
             else:
                 advice = " (give --key, or set DENOISED_API_KEY)" if response.status_code == 401 else ""
                 raise UserError(_detail(response) + advice)

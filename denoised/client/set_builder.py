@@ -17,7 +17,7 @@ from typing import Any
 import httpx
 from rich.progress import MofNCompleteColumn, Progress
 
-from denoised.client.connection import Connection, Stopped
+from denoised.client.connection import Connection, Stopped, Unacceptable
 from denoised.client.picture_set import Manifest, PictureSet, folder_name, open_set, read_manifest
 from denoised.errors import UserError
 from denoised.files import locked, write_whole
@@ -42,6 +42,7 @@ class SetBuilder:
     def __init__(self, connection: Connection, uploads: dict[str, bytes]) -> None:
         self._connection, self._uploads = connection, uploads
         self._failures: list[str] = []
+        self._refusals: list[str] = []
         self._withheld: list[int] = []  # Seeds.
 
     def fill(self, folder: Path, n: int, fields: Document, balanced: bool, prompts: list[str]) -> int:
@@ -70,14 +71,16 @@ class SetBuilder:
                     self._run_jobs(picture_set, size, partial(bar.advance, task))
                 finally:
                     picture_set.write_captions()
-        if self._failures:
-            raise UserError(f"all but {len(self._failures)} are drawn; {self._failures[0]}")
-        if self._withheld:
-            count, seed = len(self._withheld), min(self._withheld)
-            raise UserError(
-                f"all but {count} are drawn; the model's safety checker withheld those, from seed {seed} on"
-            )
+        if reasons := self._why_missing():
+            raise UserError(f"{len(reasons):,} of the {n:,} pictures are missing; {reasons[0]}")
         return missing
+
+    def _why_missing(self) -> list[str]:
+        withheld = [
+            f"the model's safety checker withheld seed {seed}, and would again; a larger -n draws others"
+            for seed in sorted(self._withheld)
+        ]
+        return [*self._failures, *self._refusals, *withheld]
 
     def _manifest(self, resolved: Document, n: int, balanced: bool, prompts: list[str]) -> Manifest:
         varying = ("n", "seed", "prompt") if prompts else ("n", "seed")
@@ -125,7 +128,12 @@ class SetBuilder:
 
         outcome = None
         while outcome is None:  # Again if the server has lost the job.
-            job = self._submit_part(picture_set.manifest, seed, count)
+            try:
+                job = self._submit(picture_set.manifest.request_for(seed, count))
+            except Unacceptable as error:
+                if not picture_set.manifest.prompts:
+                    raise
+                return self._note_refusal(f"{picture_set.manifest.prompt_of(seed)!r:.60}: {error}")
             try:
                 outcome = self._await_end(job, show)
                 if (
@@ -144,6 +152,12 @@ class SetBuilder:
         if outcome["status"] == "failed":
             show(0)
             self._isolate_failure(picture_set, seed, count, advance, outcome["error"])
+
+    def _note_refusal(self, reason: str) -> None:
+        """One bad caption costs the set only its own pictures."""
+        if reason not in self._refusals:
+            log.warning("skipping %s", reason)
+        self._refusals.append(reason)
 
     def _isolate_failure(self, picture_set: PictureSet, seed: int, count: int, advance: Advance, reason: str) -> None:
         """Halve a failed job until its bad seeds are alone, so that they cost the set nothing else."""
@@ -177,14 +191,6 @@ class SetBuilder:
             for member in archive.namelist():
                 write_whole(picture_set.path_of(int(Path(member).stem)), archive.read(member))
         return response.is_success
-
-    def _submit_part(self, manifest: Manifest, seed: int, count: int) -> Document:
-        try:
-            return self._submit(manifest.request_for(seed, count))
-        except UserError as error:
-            if manifest.prompts:
-                raise UserError(f"{manifest.prompt_of(seed)!r:.60}: {error}") from error
-            raise
 
     def _submit(self, fields: Document) -> Document:
         post = partial(self._connection.send, "POST", headers={"Idempotency-Key": secrets.token_hex(16)})

@@ -11,8 +11,8 @@ from denoised.doctor.finding import Finding
 from denoised.model.cards import card_of
 from denoised.model.checkpoints import Checkpoint
 from denoised.model.loading import pipeline_for, runner_for
+from denoised.model.memory_errors import explain_out_of_memory
 from denoised.model.pipeline import Pipeline
-from denoised.model.runtime.devices import explain_out_of_memory
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.runtime.tiles import same_bits
 from denoised.model.sampling.samplers import SAFE_SAMPLER

@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from denoised.errors import UserError
-from denoised.model.runtime.devices import explain_out_of_memory, native_precision
+from denoised.model.memory_errors import explain_out_of_memory
+from denoised.model.runtime.devices import native_precision
 
 FEATURE_MODEL = "facebook/dinov2-small"
 JACKKNIFE_BLOCKS = 20

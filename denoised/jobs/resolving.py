@@ -85,11 +85,9 @@ def _size_fields(request: GenerateRequest | ResolvedRequest, card: Card) -> dict
         if size != {"width": card.width, "height": card.height}:
             raise UserError(f"width and height cannot be chosen: {card.name} draws only at {card.width}×{card.height}")
         return {}
-    for name, side in size.items():
-        if side % card.sides.stride or not card.sides.min <= side <= card.sides.max:
-            raise UserError(
-                f"{name}={side} must be a multiple of {card.sides.stride} from {card.sides.min} to {card.sides.max}"
-            )
+    stride, least, most = card.sides.stride, card.sides.min, card.sides.max
+    if wrong := [f"{name}={side}" for name, side in size.items() if side % stride or not least <= side <= most]:
+        raise UserError(f"{' and '.join(wrong)} must be a multiple of {stride} from {least} to {most}")
     return size
 
 

@@ -18,7 +18,11 @@ _ADVICE = {
     **dict.fromkeys(("guidance_scale", "cfg_scale"), "use guidance"),
     **dict.fromkeys(("class", "class_label", "class_labels"), "use label"),
     "size": "use width and height",
-    **dict.fromkeys(("image", "mask", *EditRequest.model_fields.keys() - GenerateRequest.model_fields), "see /v1/edit"),
+    **dict.fromkeys(
+        ("image", "mask", *EditRequest.model_fields.keys() - GenerateRequest.model_fields),
+        "it belongs to an edit (/v1/edit, or model.edit)",
+    ),
+    "mask_image": "use mask",
     **dict.fromkeys(("meta", "tags", "user_data"), "use metadata"),
     **dict.fromkeys(("callback", "callback_url"), "use webhook"),
     "scheduler": "use sampler",

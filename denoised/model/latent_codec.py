@@ -13,7 +13,7 @@ from denoised.model.networks.autoencoder import Autoencoder
 from denoised.model.networks.cpu_form import cpu_form
 from denoised.model.networks.fusion import fused
 from denoised.model.networks.kernels import Kernels
-from denoised.model.runtime.devices import DTYPES, keep_large_blocks
+from denoised.model.runtime.devices import DTYPES, keep_large_blocks, release_freed_memory
 from denoised.model.runtime.runner import TOLERANCE, relative_distance
 
 log = logging.getLogger(__name__)
@@ -41,6 +41,7 @@ class LatentCodec:
         self._autoencoder, self._stride = autoencoder.to(self._device), autoencoder.config.stride
         self._precision = "bf16" if precision == "bf16" else "fp32"  # Never fp16, which some autoencoders overflow.
         self._kernels, self._blurs_previews = kernels, blurs_previews
+        self._last_shape = torch.Size(state_shape)
         keep_large_blocks(self._device)
 
         probe = _probe(state_shape[0]).to(self._device)
@@ -59,6 +60,9 @@ class LatentCodec:
         return F.max_pool2d(self._pixels.encode_mask(mask).float(), self._stride) > 0
 
     def decode(self, states: Tensor) -> Decoded:
+        if states.is_cpu and states.shape[1:] != self._last_shape:  # Blocks kept for one size seldom fit another.
+            release_freed_memory(self._device)
+        self._last_shape = states.shape[1:]
         pictures = [self._decoder(self._autoencoder.decoder_input(state)) for state in states.split(1)]
         return self._pixels.decode(torch.cat(pictures))
 

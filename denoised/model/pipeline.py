@@ -16,6 +16,7 @@ from denoised.jobs.request import FITTED, ResolvedRequest, evaluations_per_step
 from denoised.model.checkpoints import Checkpoint
 from denoised.model.codec import Codec, Decoded, PixelCodec
 from denoised.model.latent_codec import LatentCodec
+from denoised.model.memory_errors import explain_out_of_memory, no_room_for_model
 from denoised.model.networks.denoiser import Denoiser, plain
 from denoised.model.networks.kernels import Kernels
 from denoised.model.networks.text_unet import TextUNet
@@ -80,7 +81,10 @@ class Pipeline:
 
     def warm_up(self) -> None:
         """Make now what the first job would wait for."""
-        _ = self.codec, self._prompter
+        with explain_out_of_memory(no_room_for_model(self.device)):
+            _ = self.codec, self._prompter
+            if checker := self.checkpoint.safety_checker:
+                checker.to(self.device)
 
     def prepare(self, request: ResolvedRequest, inputs: Mapping[str, bytes]) -> Recipe:
         """`inputs` are an edit's PNGs. Raises ValueError, KeyError or OSError if the request is not for this model."""

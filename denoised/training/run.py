@@ -17,7 +17,8 @@ from denoised.data.dataset import Dataset
 from denoised.errors import UserError, describe
 from denoised.files import discard_drafts, locked
 from denoised.model import checkpoints
-from denoised.model.runtime import compiler, devices
+from denoised.model.memory_errors import explain_out_of_memory
+from denoised.model.runtime import compiler
 from denoised.settings import Settings
 from denoised.training import processes
 from denoised.training.batch import settle_batch
@@ -36,7 +37,7 @@ def train(data: Path, out: Path, flags: Flags, steps: int | None, minutes: float
     began, device = time.monotonic(), processes.own_device(settings.device)
     no_room = f"{device} is out of memory; free some, or begin a run with a lower --batch, --size or --width"
     folder = RunFolder(out)
-    with devices.explain_out_of_memory(no_room), processes.joined(device), ExitStack() as resources:
+    with explain_out_of_memory(no_room), processes.joined(device), ExitStack() as resources:
         if processes.leads():
             folder.read_plan()  # Refuse a foreign folder before putting even a lock in it.
             resources.enter_context(locked(out, "another `denoised train` is writing to it"))

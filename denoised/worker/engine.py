@@ -14,8 +14,8 @@ import torch
 
 from denoised.errors import UserError
 from denoised.jobs.place import state_name
+from denoised.model.memory_errors import is_out_of_memory
 from denoised.model.pipeline import Pipeline, explain_not_finite, places_by_shape
-from denoised.model.runtime.devices import is_out_of_memory
 from denoised.model.sampling.row import restore
 from denoised.worker.scheduler import Scheduler
 from denoised.worker.task import MALFORMED, Task

@@ -14,7 +14,7 @@ import torch
 
 from denoised.model.cards import cards_of
 from denoised.model.loading import load_runner, pipeline_for
-from denoised.model.runtime.devices import is_out_of_memory
+from denoised.model.memory_errors import is_out_of_memory
 from denoised.model.sampling.samplers import follows_flow
 from denoised.outage import Outage
 from denoised.queue.connection import Connection

@@ -40,7 +40,7 @@ class Scheduler:
         """How many images of each task take a step. One always does, even if it needs more slots than there are."""
         images: Counter[Task] = Counter()
         free: float = self.batch
-        largest = max((task.weight for task in self.tasks), default=1)
+        largest = max((task.weight for task in self.tasks if task.images_left and not task.is_backlogged), default=1)
         for task in self._in_fair_order(lambda task: 0 if task.is_backlogged else task.images_left):
             free -= task.slots_per_image
             if free < 0 and images:

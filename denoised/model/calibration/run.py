@@ -12,8 +12,8 @@ from denoised.files import prepare_to_write, write_whole
 from denoised.model.calibration.fitting import Fitter
 from denoised.model.calibration.flow_check import SMALL_PIXELS
 from denoised.model.checkpoints import Checkpoint
+from denoised.model.memory_errors import explain_out_of_memory
 from denoised.model.pipeline import Pipeline
-from denoised.model.runtime.devices import explain_out_of_memory
 from denoised.model.sampling import fitted
 from denoised.model.sampling.fitted import Calibration
 from denoised.settings import split_options

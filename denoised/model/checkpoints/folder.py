@@ -69,8 +69,10 @@ def _load_folder(folder: Path, options: dict[str, str]) -> Checkpoint:
     if weights_folder.name == "unet_ema" or not found.schedule_file.is_relative_to(folder):
         log.info("using the weights in %s with the schedule in %s", weights_folder, found.schedule_file)
     with torch.device("meta"):
-        unet, autoencoder = _empty_unet(found), Autoencoder(found.autoencoder) if found.autoencoder else None
-    stored, deferred = StoredTensors(found.unet_files), unet.layers_of_forward() if isinstance(unet, TextUNet) else []
+        unet = _empty_unet(found)
+        autoencoder = Autoencoder(found.autoencoder) if found.autoencoder else None
+    stored = StoredTensors(found.unet_files)
+    deferred = unet.layers_of_forward() if isinstance(unet, TextUNet) else []
     weights.fill(unet, stored, deferred)
     if autoencoder:
         weights.fill(autoencoder, StoredTensors(found.autoencoder_files))

@@ -1,9 +1,11 @@
 """Translate between a network's tensors and diffusers' weight files."""
 
+import os
 import pickle
 import re
+import zipfile
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import TypeVar
@@ -13,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from denoised.errors import UserError
+from denoised.model.memory_errors import is_out_of_memory
 from denoised.model.networks.deferred import defer
 
 Network = TypeVar("Network", bound=nn.Module)
@@ -31,7 +34,7 @@ def _modern(name: str) -> str:
 class StoredTensors(Mapping[str, Tensor]):
     """Those of a file or its shards, each read when it is asked for, and given in fp32.
 
-    The files stay open, so replacing them changes nothing here.
+    The files stay open, so deleting them, or renaming others over them, changes nothing here.
     """
 
     def __init__(self, paths: Sequence[Path], rename: Rename = _modern) -> None:
@@ -40,13 +43,13 @@ class StoredTensors(Mapping[str, Tensor]):
         self._readers: dict[str, Callable[[], Tensor]] = {}
         for path in paths:
             with _explaining_damage(path):
-                for name, shape, read in _entries(path):
-                    if new := rename(name):
-                        self.shapes[new], self._readers[new] = shape, read
+                opened, entries = path.stat(), _entries(path)
+            for name, shape, read in entries:
+                if new := rename(name):
+                    self.shapes[new], self._readers[new] = shape, partial(_read_unchanged, path, opened, read)
 
     def __getitem__(self, name: str) -> Tensor:
-        with _explaining_damage(self.path):
-            return self._readers[name]().float()
+        return self._readers[name]().float()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._readers)
@@ -93,7 +96,7 @@ def contents(tensors: Mapping[str, Tensor]) -> Iterator[memoryview]:
 def _entries(path: Path) -> list[tuple[str, tuple[int, ...], Callable[[], Tensor]]]:
     """Each tensor's name and shape, and how to get a copy of it."""
     if path.name.endswith(".bin"):
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
         return [(name, tuple(tensor.shape), tensor.clone) for name, tensor in tensors.items()]
     # Not mapped: the pages that were read would count as this process's memory.
     file = safetensors.safe_open(path, "pt", backend="pread")
@@ -101,11 +104,23 @@ def _entries(path: Path) -> list[tuple[str, tuple[int, ...], Callable[[], Tensor
     return [(name, tuple(file.get_slice(name).get_shape()), partial(file.get_tensor, name)) for name in names]
 
 
+def _read_unchanged(path: Path, opened: os.stat_result, read: Callable[[], Tensor]) -> Tensor:
+    """Or one model could be served under another's fingerprint."""
+    with suppress(FileNotFoundError):
+        now = path.stat()
+        if now.st_ino == opened.st_ino and now.st_mtime_ns != opened.st_mtime_ns:
+            raise UserError(f"{path} was overwritten while it was being loaded; start again")
+    with _explaining_damage(path):
+        return read()
+
+
 @contextmanager
 def _explaining_damage(path: Path) -> Iterator[None]:
     try:
         yield
     except (safetensors.SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError, OSError) as error:
+        if is_out_of_memory(error):
+            raise
         raise UserError(
             f"{path} is damaged or holds more than tensors; fetch it again (with git, run `git lfs pull`)"
         ) from error

@@ -33,12 +33,13 @@ def cpu_form(
     """
     rounds_scores = dtype == torch.bfloat16 and not exact_scores
 
-    def convert(name: str, module: nn.Module) -> nn.Module:
-        if isinstance(module, Resnet) and module.divisor == 1 and not name.startswith(tuple(small_blocks)):
+    def convert(name: str, module: nn.Module, is_small: bool) -> nn.Module:
+        is_small = is_small or name in small_blocks
+        if isinstance(module, Resnet) and module.resample is None and module.divisor == 1 and not is_small:
             module = StripResnet(module, kernels, dtype)
         elif isinstance(module, Upsample):
             return StripUpsample(module, kernels, dtype)
-        elif isinstance(module, Norm) and name == "conv_norm_out.":
+        elif isinstance(module, Norm) and name == "conv_norm_out":
             return StripNorm(module, kernels)
         elif isinstance(module, GatedGelu):
             return PackedGatedGelu(module.proj.weight.to(dtype), module.proj.bias.to(dtype))
@@ -47,10 +48,10 @@ def cpu_form(
         elif isinstance(module, Attention | SelfAttention | CrossAttention) and rounds_scores:
             module.attend = partial(attend_in_chunks, kernels)
         for child_name, child in module.named_children():
-            module.add_module(child_name, convert(f"{name}{child_name}.", child))
+            module.add_module(child_name, convert(f"{name}.{child_name}" if name else child_name, child, is_small))
         return module
 
-    return Tuned(convert("", inference_copy(original)).to(dtype), dtype)
+    return Tuned(convert("", inference_copy(original), is_small=False).to(dtype), dtype)
 
 
 def _packed(layer: nn.Linear | nn.Conv2d, dtype: torch.dtype) -> nn.Module:
@@ -65,6 +66,7 @@ def attend_in_chunks(kernels: Kernels, q: Tensor, k: Tensor, v: Tensor) -> Tenso
     width = q.shape[3]
     q = q * (width**-0.5 * math.log2(math.e))
     v = F.pad(v, (0, 8), value=1)  # So that the product also sums the weights. Eight keep its rows aligned.
+    k = k - k.mean(dim=2, keepdim=True)  # It changes no weight, and smaller scores lose less when rounded.
     if k.shape[2] % 2:  # The kernel takes pairs. The further key has a value of zero.
         k, v = torch.cat([k, k[:, :, :1]], dim=2), F.pad(v, (0, 0, 0, 1))
     k = k.transpose(2, 3).contiguous()

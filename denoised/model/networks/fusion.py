@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from denoised.model.networks.deferred import read_deferred
+from denoised.model.networks.kernels import CONVOLUTION
 from denoised.model.networks.layers import Attention, Norm, Resnet, Upsample
 from denoised.model.networks.transformer import CrossAttention
 
@@ -88,7 +89,7 @@ class WinogradConv(nn.Module):
         super().__init__()
         assert isinstance(direct, nn.Conv2d) and direct.bias is not None
         self.direct = direct
-        transform = direct.weight.new_tensor([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]])
+        transform = direct.weight.new_tensor(CONVOLUTION.weights)
         self.weight = nn.Parameter(torch.cat((transform @ direct.weight).split(1, dim=2)))
         self.bias = nn.Parameter(torch.cat([direct.bias * share for share in (0, 1, 0, 0)]))
 

@@ -67,7 +67,6 @@ class StripResnet(nn.Module):
 
     def __init__(self, resnet: Resnet, kernels: Kernels, dtype: torch.dtype) -> None:
         super().__init__()
-        assert resnet.resample is None and resnet.divisor == 1
         self._kernels, self._columns, self._modulates = kernels, resnet.columns, resnet.modulates
         self._norms = FoldedNorm(resnet.norm1), FoldedNorm(resnet.norm2)  # Not as submodules, so they stay in fp32.
         self.conv1, self.conv2 = (StripConv(conv, CONVOLUTION, kernels, dtype) for conv in (resnet.conv1, resnet.conv2))

@@ -136,8 +136,8 @@ class UNet(nn.Module):
         """The names of those whose maps are lower than this, at the network's own size."""
         levels = len(self.down_blocks)
         small = [level for level in range(levels) if self.config.image_shape[1] >> level < height]
-        names = [name for level in small for name in (f"down_blocks.{level}.", f"up_blocks.{levels - 1 - level}.")]
-        return [*names, "mid_block."] if small else []
+        names = [name for level in small for name in (f"down_blocks.{level}", f"up_blocks.{levels - 1 - level}")]
+        return [*names, "mid_block"] if small else []
 
     def condition(self, timesteps: Tensor, labels: Tensor) -> Tensor:
         """Every block's time projection side by side: (N,), (N,) -> (N, columns)."""

@@ -25,7 +25,7 @@ from denoised.model.runtime.compiled_library import CompileError, Library
 
 log = logging.getLogger(__name__)
 
-_UNET_SOURCES = ("fusion", "layers", "unet", "score_unet")
+_UNET_SOURCES = ("fusion", "kernels", "layers", "unet", "score_unet")
 
 # From the libraries that are missing and a scratch folder, the arguments of each process that is to compile them.
 Plan = Callable[[list[str], Path], list[list[str]]]

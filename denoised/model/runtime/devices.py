@@ -2,25 +2,17 @@
 
 import ctypes
 import math
-import re
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 import torch
 
-from denoised.errors import UserError
 from denoised.model.runtime import gpus
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 _FLOP_TO_FILL_A_CPU = 4e9  # Below this, a call's overhead outweighs its arithmetic.
 _PIXELS_TO_FILL_A_MULTIPROCESSOR = 256
-# Only torch's own GPU allocator raises OutOfMemoryError. Everything else says so in a RuntimeError's message.
-_FAILED_ALLOCATION = re.compile(
-    r"CUDA (driver )?error: out of memory|CU[A-Z]+_STATUS_\w*ALLOC(ATION)?_FAILED|std::bad_alloc|can't allocate memory"
-)
 
 
 def visible(wanted: str) -> list[torch.device]:
@@ -81,21 +73,3 @@ def release_freed_memory(device: torch.device) -> None:
         torch.cuda.empty_cache()
     if sys.platform == "linux":
         ctypes.CDLL(None).malloc_trim(0)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    """Whether an allocation failed, which leaves the device usable. Most other CUDA errors do not."""
-    if isinstance(error, torch.OutOfMemoryError | MemoryError):
-        return True
-    return isinstance(error, RuntimeError) and bool(_FAILED_ALLOCATION.search(str(error)))
-
-
-@contextmanager
-def explain_out_of_memory(message: str) -> Iterator[None]:
-    """Turn a lack of memory into a UserError."""
-    try:
-        yield
-    except (RuntimeError, MemoryError) as error:
-        if is_out_of_memory(error):
-            raise UserError(message) from error
-        raise

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from denoised.model.checkpoints import Checkpoint
+from denoised.model.memory_errors import explain_out_of_memory, no_room_for_model
 from denoised.model.networks import packed
 from denoised.model.networks.cpu_form import cpu_form
 from denoised.model.networks.deferred import read_deferred
@@ -43,16 +44,16 @@ class ModelRunner:
         self, checkpoint: Checkpoint, device: torch.device, precision: str = "auto", compiled: bool = True
     ) -> None:
         self.checkpoint, self.device, self.rejected = checkpoint, device, []
+        self.kernels: Kernels | None = None  # An autoencoder can use them too.
         self._tuned: Tuned | None = None
         self._embedding = lru_cache(maxsize=4096 if checkpoint.unet.has_few_conditions else 0)(self._compute_embedding)
         # A smaller tile might fit, but its kernels may round otherwise: a seed's bytes would depend on free memory.
-        with devices.explain_out_of_memory(
-            f"{device} has too little free memory for this model; stop what else uses it, serve fewer models on it,"
-            " or choose another with DENOISED_DEVICE"
-        ):
+        with explain_out_of_memory(no_room_for_model(device)):
             devices.prepare(device)
             self._unet = checkpoint.unet.to(device)
             self._choose_form(devices.native_precision(device) if precision == "auto" else precision, compiled)
+        if checkpoint.autoencoder and self.form == "compiled" and self.kernels is None:
+            self._load_kernels_for_autoencoder()
         if checkpoint.stored_unet:  # Reading and converting it has left much freed memory.
             devices.release_freed_memory(device)
 
@@ -64,18 +65,6 @@ class ModelRunner:
     def batch(self) -> int:
         """How many rows are worth stepping together."""
         return self._tiles.batch * (TILES_PER_BATCH if self.device.type == "cuda" else 1)
-
-    @cached_property
-    def kernels(self) -> Kernels | None:
-        """For an autoencoder, if this device and these settings have the U-Net compiled."""
-        dtype = devices.DTYPES[self.precision]
-        if self.form != "compiled" or self.checkpoint.autoencoder is None or not packed.is_supported(dtype):
-            return None
-        try:
-            return compiler.kernels(dtype)
-        except CompileError as error:
-            self._reject(f"the compiled autoencoder: {error}")
-            return None
 
     @cached_property
     def _any_size(self) -> Tiles:
@@ -126,7 +115,14 @@ class ModelRunner:
                 return
             self._reject(f"the {self.form} {precision} U-Net: it is {self.distance:.1%} off fp32")
             del self._tiles  # The next form needs its memory.
-            self._tuned = None
+            self._tuned = self.kernels = None
+
+    def _load_kernels_for_autoencoder(self) -> None:
+        if packed.is_supported(dtype := devices.DTYPES[self.precision]):
+            try:
+                self.kernels = compiler.kernels(dtype)
+            except CompileError as error:
+                self._reject(f"the compiled autoencoder: {error}")
 
     def _reject(self, reason: str) -> None:
         log.warning("not using %s", reason)
@@ -154,7 +150,8 @@ class ModelRunner:
         unet, dtype = self._unet, devices.DTYPES[precision]
         assert isinstance(unet, TextUNet)
         small_blocks, exact_scores = unet.small_blocks(WINOGRAD_FROM_HEIGHT), bool(unet.text_config.upcast_attention)
-        self._tuned = cpu_form(unet, dtype, compiler.kernels(dtype), small_blocks, exact_scores)
+        self.kernels = compiler.kernels(dtype)
+        self._tuned = cpu_form(unet, dtype, self.kernels, small_blocks, exact_scores)
         return {rows: self._tuned}
 
     def _compiled(self, precision: str, rows: int) -> dict[int, Program]:
