@@ -16,7 +16,7 @@ import denoised
 from benchmarks import load
 from benchmarks.timing import median_seconds
 from denoised.model.loading import load_pipeline
-from denoised.model.sampling.row import save_states
+from denoised.model.sampling.saved_state import save_states
 from denoised.settings import DEFAULT_MODEL, read_settings
 from tests.deployment import DENOISED, Client, Deployment, environment, free_port, run
 

@@ -46,15 +46,22 @@ def queue_up(api, jobs, **fields):
     return queued
 
 
+def engine_seconds(worker):
+    """The processor time of its main thread."""
+    return sum(sum(thread[1:]) for thread in psutil.Process(worker.pid).threads() if thread.id == worker.pid)
+
+
 def delivery():
     with trivial_service() as (deployment, _, api, worker):
-        for jobs, n in ((200, 64), (3000, 1)):
+        for jobs, fields in ((200, {"n": 64}), (3000, {"n": 1}), (50, {"n": 64, "sampler": "dpmpp-sde", "steps": 25})):
             pause(worker)
-            goal = count(deployment, "jobs:finished") + (queued := queue_up(api, jobs, n=n))
-            began = time.perf_counter()
+            goal = count(deployment, "jobs:finished") + (queued := queue_up(api, jobs, **fields))
+            began, busy, steps = time.perf_counter(), engine_seconds(worker), count(deployment, "evaluations")
             resume(worker)
-            eventually(lambda: count(deployment, "jobs:finished") >= goal, 120)  # noqa: B023
-            print(f"jobs of {n:2}: {queued * n / (time.perf_counter() - began):6.0f} images/s")
+            eventually(lambda: count(deployment, "jobs:finished") >= goal, 300)  # noqa: B023
+            rate = queued * fields["n"] / (time.perf_counter() - began)
+            each = (engine_seconds(worker) - busy) / (count(deployment, "evaluations") - steps)
+            print(f"{fields!s:50}{rate:6.0f} images/s; the engine's thread {1e6 * each:4.0f} µs a row and step")
 
 
 def polling():

@@ -82,7 +82,7 @@ def networks(folder, peer):
         "OpenVINO": lambda: openvino_unet(*inputs),
     }
     decoders = {
-        "denoised": lambda: torch.from_numpy(ours.codec.decode(x).pixels).permute(0, 3, 1, 2) / 127.5 - 1,
+        "denoised": lambda: torch.from_numpy(ours.codec.decode(x).result().pixels).permute(0, 3, 1, 2) / 127.5 - 1,
         "diffusers": lambda: decode(peer.vae, x),
         "OpenVINO": lambda: openvino_decoder(x),
     }

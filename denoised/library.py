@@ -24,7 +24,7 @@ from denoised.model.cards import cards_of
 from denoised.model.codec import Decoded
 from denoised.model.loading import load_pipeline
 from denoised.model.pipeline import Pipeline, explain_not_finite
-from denoised.model.sampling.row import Recipe
+from denoised.model.sampling.row import Recipe, estimates_of, states_of
 from denoised.model.sampling.samplers import FLOW_SAMPLER, follows_flow
 from denoised.pictures import png, reading
 from denoised.settings import DEFAULT_MODEL, parse_model, read_settings
@@ -169,9 +169,9 @@ class Model:
             for stepped in pipeline.trajectory(rows, bar.update):
                 rows = stepped
                 if not rows[0].done:
-                    estimates = pipeline.codec.preview(torch.stack([row.estimate for row in rows]))
+                    estimates = pipeline.codec.preview(estimates_of(rows))
                     yield [png.image_of(pixels) for pixels in estimates]
-        yield self._images(work, pipeline.decode(torch.stack([row.x for row in rows]), [work.recipe] * len(rows)))
+        yield self._images(work, pipeline.decode(states_of(rows), work.recipe))
 
     def _images(self, work: _Work, decoded: Decoded) -> list[Image.Image]:
         """Each with the record that its PNG would have, unless the caller's noise means that none can be true."""

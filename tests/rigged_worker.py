@@ -16,7 +16,7 @@ from denoised.model.runtime import devices
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.sampling import fitted
 from denoised.model.sampling.sampler_set import SamplerSet
-from denoised.pictures import png
+from denoised.pictures.encoder import Encoder
 from denoised.queue.connection import Connection
 from denoised.results.folder_store import FolderStore
 from denoised.results.storage import Storage
@@ -92,7 +92,7 @@ def main():
     precision, signature = (network.precision, network.signature) if network else ("fp32", "trivial")
     pipeline = Pipeline(loaded, rig(network, options), samplers, options.batch, precision, signature)
     if options.fault == "elsewhere":
-        for owner, name in [(Pipeline, "prepare"), (PixelCodec, "decode"), (png, "encode")]:
+        for owner, name in [(Pipeline, "prepare"), (PixelCodec, "decode"), (Encoder, "encode")]:
             setattr(owner, name, short_of_memory_at_first(getattr(owner, name)))
     if options.fault == "uncommitted":
         FolderStore.put = dying_after(FolderStore.put)

@@ -110,7 +110,7 @@ def test_a_preview_needs_no_decoding_and_is_exact_for_a_linear_decoder(tmp_path)
     linear = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 1), torch.nn.Upsample(scale_factor=2))
     checkpoint.autoencoder.decoder = linear.requires_grad_(False)
     codec, states = Pipeline.untuned(checkpoint).codec, torch.randn(2, 3, 8, 8)
-    pictures = codec.decode(states).pixels
+    pictures = codec.decode(states).result().pixels
     codec.preview(states)
     checkpoint.autoencoder.decoder = None
     assert np.abs(codec.preview(states).astype(int) - pictures).max() <= 1 < pictures.std()
@@ -119,7 +119,7 @@ def test_a_preview_needs_no_decoding_and_is_exact_for_a_linear_decoder(tmp_path)
 def test_nan_in_a_state_is_not_quantised_into_a_picture(latent):
     states = torch.zeros(2, 3, 8, 8)
     states[1, 0, 0, 0] = torch.nan
-    assert Pipeline.untuned(checkpoints.load(str(latent))).codec.decode(states).finite == [True, False]
+    assert Pipeline.untuned(checkpoints.load(str(latent))).codec.decode(states).result().finite == [True, False]
 
 
 def test_what_needs_pixels_is_refused(latent, tmp_path):

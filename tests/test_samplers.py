@@ -9,9 +9,12 @@ from hypothesis import strategies as st
 from denoised.model import checkpoints
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.sampling import fitted
-from denoised.model.sampling.row import Recipe, begin, restore, save_states
+from denoised.model.sampling.noise import Noise, draw_ahead
+from denoised.model.sampling.planes import PlanePool
+from denoised.model.sampling.row import Recipe, begin, states_of
 from denoised.model.sampling.sampler_set import SamplerSet
 from denoised.model.sampling.samplers import SAMPLERS, general_table
+from denoised.model.sampling.saved_state import restore, save_states
 from denoised.model.sampling.spectrum import BandMix, spectrum_of
 from denoised.model.sampling.step import step
 from denoised.model.sampling.table import Column, resampled
@@ -27,11 +30,11 @@ CONVERGED |= dict.fromkeys(["langevin", "sde", "pc"], 300)
 def finish(network, rows):
     while not rows[0].done:
         rows = step(network, rows)
-    return torch.stack([row.x for row in rows])
+    return states_of(rows)
 
 
 def draw(network, table, **recipe):
-    return finish(network, begin(Recipe(table, **recipe), [0, 1], (1, 64, 64), CPU))
+    return finish(network, begin(Recipe(table, **recipe), [0, 1], PlanePool((1, 64, 64), CPU)))
 
 
 def assert_is(mixture, values, spread=0.12):
@@ -127,11 +130,11 @@ def test_guided_ddim_keeps_a_clipped_picture_clean(pets):
     model = checkpoints.load(str(pets))
     table = SamplerSet(model).table("ddim", 50, guided=True)
     level = model.schedule.level(table.timesteps)
-    rows = begin(Recipe(table), [0], model.shape, CPU)
-    noise = (rows[0].x + level.a[0]) / level.s[0]
+    rows = begin(Recipe(table), [0], PlanePool(model.shape, CPU))
+    noise = (states_of(rows) + level.a[0]) / level.s[0]
     for a, s in zip(level.a[:25], level.s, strict=False):
         rows = step(lambda x, *_, a=a, s=s: (a * x + 3) / s, rows)
-    assert torch.allclose(rows[0].x, level.s[25] * noise - level.a[25], atol=1e-4)
+    assert torch.allclose(states_of(rows), level.s[25] * noise - level.a[25], atol=1e-4)
 
 
 @pytest.fixture(scope="module")
@@ -157,7 +160,8 @@ def menu(pets):
 @given(st.lists(st.tuples(st.integers(0, 7), st.integers(0, 2**32 - 1), st.integers(0, 3)), min_size=1, max_size=11))
 def test_a_rows_bits_depend_on_neither_its_neighbours_nor_a_resume(menu, orders):
     network, recipes = menu
-    starts = [begin(recipes[kind], [seed], (1, 8, 12), CPU)[0] for kind, seed, _ in orders]
+    pool = PlanePool((1, 8, 12), CPU)
+    starts = [begin(recipes[kind], [seed], pool)[0] for kind, seed, _ in orders]
     rows, turn = list(starts), 0
     while not all(row.done for row in rows):
         present = [i for i, row in enumerate(rows) if orders[i][2] <= turn and not row.done]
@@ -165,12 +169,30 @@ def test_a_rows_bits_depend_on_neither_its_neighbours_nor_a_resume(menu, orders)
             rows[i] = row if row.done else restore(save_states([row], "same")[0], starts[i], "same")
         turn += 1
     for start, row in zip(starts[:3], rows, strict=False):
-        assert torch.equal(finish(network, [start])[0], row.x)
+        assert torch.equal(finish(network, [start]), states_of([row]))
+
+
+@given(st.sampled_from([(1, 1, 3), (1, 5, 7), (3, 8, 8), (3, 96, 96)]), st.lists(st.integers(0, 9), max_size=12))
+def test_noise_is_the_generators_own_draws_however_it_is_asked_for(shape, numbers):
+    generator, noise = torch.Generator().manual_seed(5), Noise(5, shape, 10)
+    expected = [torch.randn(shape, generator=generator).numpy() for _ in range(10)]
+    for number in numbers:
+        assert (noise.take(number) == expected[number]).all()
+        noise.top_up() if number % 2 else draw_ahead([noise])
+
+
+def test_a_pool_holds_no_more_after_many_images_than_after_a_few(menu):
+    network, recipes = menu
+    pool, sizes = PlanePool((1, 8, 12), CPU), []
+    for seed in range(5):
+        finish(network, begin(recipes[-1], [seed], pool))
+        sizes.append(len(pool.tensor))
+    assert sizes == sizes[:1] * 5 and sorted(pool.free) == list(range(sizes[0]))
 
 
 def test_a_state_that_is_damaged_or_from_other_arithmetic_starts_again(menu):
     network, recipes = menu
-    [start] = begin(recipes[0], [1], (1, 8, 12), CPU)
+    [start] = begin(recipes[0], [1], PlanePool((1, 8, 12), CPU))
     [state] = save_states(step(network, [start]), "one")
     assert [restore(given, start, "one").step for given in (state, b"not a state")] == [1, 0]
     assert restore(state, start, "another") is start

@@ -10,8 +10,10 @@ from hypothesis import strategies as st
 
 from denoised.jobs.request import ResolvedRequest
 from denoised.model import checkpoints
+from denoised.model.latent_codec import LatentCodec
 from denoised.model.pipeline import Pipeline
 from denoised.pictures import png
+from denoised.pictures.encoder import Encoder
 from denoised.queue.worker import Claim, ClaimLimits
 from denoised.worker.engine import Engine
 from denoised.worker.reports import make_draft
@@ -96,6 +98,11 @@ def pipeline(tiny):
     return Pipeline.untuned(checkpoints.load(str(tiny)), batch=4)
 
 
+@pytest.fixture
+def encoder():
+    return Encoder()
+
+
 def engine_with(pipeline, *requests):
     engine = Engine(pipeline)
     tasks = [task(**{"fingerprint": pipeline.samplers.fingerprint} | request) for request in requests]
@@ -113,19 +120,21 @@ def test_the_engine_finishes_a_short_job_among_a_long_one_and_counts_its_work(pi
     assert ([index for index, _ in long.decoded], engine.totals["evaluations"]) == (list(range(9)), 47)
 
 
-def test_an_edit_with_no_steps_goes_through_in_batches_too(pipeline):
+@pytest.mark.processes
+def test_an_edit_with_no_steps_goes_through_in_batches_too(pipeline, encoder):
     engine, edit = engine_with(pipeline, {"n": 9, "strength": 0, "scratch": {"source": file_of(quarters(8))}})
     assert [engine.turn() and len(edit.decoded) for _ in range(3)] == [4, 8, 9]
-    assert (png.decode(make_draft(edit, pipeline, 60).images["8"]) == png.decode(file_of(quarters(8)))).all()
+    assert (png.decode(make_draft(edit, pipeline, encoder, 60).images["8"]) == png.decode(file_of(quarters(8)))).all()
 
 
-def test_a_task_waits_while_its_pictures_are_not_delivered(pipeline, monkeypatch):
+@pytest.mark.processes
+def test_a_task_waits_while_its_pictures_are_not_delivered(pipeline, encoder, monkeypatch):
     monkeypatch.setattr("denoised.worker.task.BACKLOG_BYTES", 5 * 8 * 8 * 3)
     engine, held_up, other = engine_with(pipeline, {"n": 40, "steps": 1}, {"steps": 30})
     while engine.scheduler.has_work:
         engine.turn()
     assert (len(held_up.decoded), len(other.decoded)) == (6, 1)
-    assert len(make_draft(held_up, pipeline, 60).images) == 6 and engine.scheduler.has_work
+    assert len(make_draft(held_up, pipeline, encoder, 60).images) == 6 and engine.scheduler.has_work
 
 
 def test_a_small_models_job_waits_for_one_turn_of_a_large_model():
@@ -158,17 +167,18 @@ def test_jobs_of_different_sizes_get_equal_work_and_not_equal_steps(group, weigh
 
 @pytest.mark.parametrize("stage", ["prepare", "step", "decode"])
 def test_a_picture_too_large_for_memory_fails_alone(latent, monkeypatch, stage):
-    pipeline, original = Pipeline.untuned(checkpoints.load(str(latent)), batch=1), getattr(Pipeline, stage)
+    owner = LatentCodec if stage == "decode" else Pipeline
+    pipeline, original = Pipeline.untuned(checkpoints.load(str(latent)), batch=1), getattr(owner, stage)
 
     def short_of_memory(self, first, *others):
         is_large = (
-            first.width == 32 if stage == "prepare" else (first[0].x if stage == "step" else first).shape[-1] == 16
+            first.width == 32 if stage == "prepare" else (first[0].x.pool if stage == "step" else first).shape[-1] == 16
         )
         if is_large:
             raise MemoryError
         return original(self, first, *others)
 
-    monkeypatch.setattr(Pipeline, stage, short_of_memory)
+    monkeypatch.setattr(owner, stage, short_of_memory)
     engine, large, usual = engine_with(pipeline, {"steps": 2, "width": 32, "weight": 2}, {"steps": 5})
     for _ in range(20):
         with suppress(MemoryError):
@@ -183,21 +193,41 @@ def test_a_job_that_does_not_fit_its_model_fails_alone(pipeline, misfit):
     assert (bad.error, len(good.decoded), engine.scheduler.tasks) == (MALFORMED, 1, [])
 
 
-def test_a_job_that_cannot_be_encoded_for_lack_of_memory_is_handed_back_and_stops_no_other(pipeline, monkeypatch):
+@pytest.mark.processes
+def test_a_job_that_cannot_be_encoded_for_lack_of_memory_is_handed_back_and_stops_no_other(
+    pipeline, encoder, monkeypatch
+):
     engine, large, small = engine_with(pipeline, {"n": 2}, {"steps": 1})
     with monkeypatch.context() as patched, pytest.raises(MemoryError):
         patched.setattr(Pipeline, "prepare", lambda *_: bytearray(2**60))
         engine.turn()
     engine.turn()
-    assert (len(small.decoded), large.has_results, make_draft(large, pipeline, 60).report.hand_back) == (1, True, True)
+    assert (len(small.decoded), large.has_results, make_draft(large, pipeline, encoder, 60).report.hand_back) == (
+        1,
+        True,
+        True,
+    )
 
 
-def test_a_job_goes_on_from_its_saved_states_but_not_in_other_arithmetic(pipeline):
+@pytest.mark.processes
+def test_a_job_goes_on_from_its_saved_states_but_not_in_other_arithmetic(pipeline, encoder):
     engine, first = engine_with(pipeline, {"n": 2})
     for _ in range(3):
         engine.turn()
-    saved = make_draft(first, pipeline, 60, hand_back=True).states
+    saved = make_draft(first, pipeline, encoder, 60, hand_back=True).states
     for signature, work_left in [(pipeline.signature, 12), ("other", 18)]:
         engine, resumed = engine_with(replace(pipeline, signature=signature), {"n": 2, "scratch": saved})
         engine.turn()
         assert resumed.work_left == work_left
+
+
+@pytest.mark.processes
+def test_no_picture_is_lost_with_the_process_that_makes_pngs(pipeline, encoder):
+    engine, job = engine_with(pipeline, {"n": 2, "steps": 1})
+    engine.turn()
+    expected = [pixels for _, pixels in job.decoded]
+    encoder._process.kill()
+    with pytest.raises(MemoryError):
+        make_draft(job, pipeline, encoder, 60)
+    made = make_draft(job, pipeline, encoder, 60).images
+    assert [png.decode(file).tolist() for file in made.values()] == [pixels.tolist() for pixels in expected]

@@ -16,6 +16,7 @@ from denoised.model.pipeline import Pipeline
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.runtime.tiles import same_bits
 from denoised.model.sampling.samplers import SAFE_SAMPLER
+from denoised.model.transfers import Fence
 from denoised.settings import Settings
 
 TIMING_SECONDS = 3
@@ -74,7 +75,7 @@ def _speed(pipeline: Pipeline) -> Finding:
     rows, steps, began = fresh, 0, time.perf_counter()
     while time.perf_counter() - began < TIMING_SECONDS:
         rows, steps = pipeline.step_all(fresh if rows[0].done else rows), steps + 1
-        rows[0].x.cpu()  # Waits for a GPU to finish.
+        Fence(pipeline.device).wait()
     rate = len(rows) * steps / len(table) / (time.perf_counter() - began)
     return Finding("Speed", f"{rate:.3g} images a second with {sampler} in {len(table)} steps")
 

@@ -7,12 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from denoised.model.transfers import Download
 from denoised.pictures import png
 
 
 class Decoded(NamedTuple):
     pixels: np.ndarray  # (N, H, W, C)
     finite: list[bool]  # False where a state held NaN or infinity, so that its pixels mean nothing.
+
+
+class Decoding(NamedTuple):
+    """Pictures on their way from the device."""
+
+    planes: Download
+    bit_depth: int
+
+    def result(self) -> Decoded:
+        values = self.planes.result()
+        return Decoded(to_pixels(values, self.bit_depth), np.isfinite(values).all(axis=(1, 2, 3)).tolist())
 
 
 class Codec(Protocol):
@@ -30,7 +42,8 @@ class Codec(Protocol):
     def encode_mask(self, mask: np.ndarray) -> Tensor:
         """(H, W, 1) pixels as true where they are not 0, in a shape that broadcasts over one state."""
 
-    def decode(self, states: Tensor) -> Decoded: ...
+    def decode(self, states: Tensor) -> Decoding:
+        """It does not wait for the device."""
 
     def preview(self, states: Tensor) -> np.ndarray:
         """Rough pixels, cheap enough to make outside the engine."""
@@ -51,12 +64,11 @@ class PixelCodec:
     def encode_mask(self, mask: np.ndarray) -> Tensor:
         return torch.from_numpy(mask > 0).permute(2, 0, 1).to(self.device)
 
-    def decode(self, states: Tensor) -> Decoded:
-        values = states.cpu().numpy()
-        return Decoded(to_pixels(values, self.bit_depth), np.isfinite(values).all(axis=(1, 2, 3)).tolist())
+    def decode(self, states: Tensor) -> Decoding:
+        return Decoding(Download(states), self.bit_depth)
 
     def preview(self, states: Tensor) -> np.ndarray:
-        return self.decode(states).pixels
+        return self.decode(states).result().pixels
 
 
 def to_pixels(planes: np.ndarray, bit_depth: int = 8) -> np.ndarray:

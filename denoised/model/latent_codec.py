@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from denoised.model.codec import Decoded, PixelCodec, to_pixels
+from denoised.model.codec import Decoding, PixelCodec, to_pixels
 from denoised.model.networks.autoencoder import Autoencoder
 from denoised.model.networks.cpu_form import cpu_form
 from denoised.model.networks.fusion import fused
@@ -59,7 +59,7 @@ class LatentCodec:
         """A cell is repainted if any of its pixels is."""
         return F.max_pool2d(self._pixels.encode_mask(mask).float(), self._stride) > 0
 
-    def decode(self, states: Tensor) -> Decoded:
+    def decode(self, states: Tensor) -> Decoding:
         if states.is_cpu and states.shape[1:] != self._last_shape:  # Blocks kept for one size seldom fit another.
             release_freed_memory(self._device)
         self._last_shape = states.shape[1:]

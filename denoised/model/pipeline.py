@@ -3,7 +3,6 @@
 The worker's engine calls these stages a step at a time. Everything else calls `draw` or `trajectory`.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -22,7 +21,8 @@ from denoised.model.networks.kernels import Kernels
 from denoised.model.networks.text_unet import TextUNet
 from denoised.model.prompting import Prompter
 from denoised.model.sampling.first_version import first_sampler_sets
-from denoised.model.sampling.row import KeptPixels, Recipe, Row, begin
+from denoised.model.sampling.planes import PlanePool, places_by_pool
+from denoised.model.sampling.row import KeptPixels, Recipe, Row, begin, states_of
 from denoised.model.sampling.sampler_set import SamplerSet
 from denoised.model.sampling.step import step
 from denoised.model.sampling.table import Table
@@ -130,13 +130,17 @@ class Pipeline:
         conditions = labels or range(max(len(self.checkpoint.classes), 1))
         return replace(recipe, conditions=conditions, unconditional=self.checkpoint.null_label or 0)
 
+    def state_shape(self, recipe: Recipe) -> tuple[int, int, int]:
+        return recipe.state_shape or self.codec.state_shape
+
     def begin(self, recipe: Recipe, seeds: Sequence[int], noise: Tensor | None = None) -> list[Row]:
-        return begin(recipe, seeds, recipe.state_shape or self.codec.state_shape, self.device, noise)
+        """In a pool of their own."""
+        return begin(recipe, seeds, PlanePool(self.state_shape(recipe), self.device), noise)
 
     def step(self, rows: Sequence[Row]) -> list[Row]:
-        """One step for each row, of whatever recipe, in one call of the denoiser for each size."""
+        """One step for each row, of whatever recipe, in one call of the denoiser for each pool."""
         stepped = list(rows)
-        for places in places_by_shape([row.x for row in rows]):
+        for places in places_by_pool([row.x for row in rows]):
             for place, row in zip(places, step(self.denoiser, [rows[place] for place in places]), strict=True):
                 stepped[place] = row
         return stepped
@@ -172,21 +176,15 @@ class Pipeline:
             rows = self.begin(recipe, seeds[batch], None if noise is None else noise[batch])
             for stepped in self.trajectory(rows, progress):
                 rows = stepped
-            yield torch.stack([row.x for row in rows])
+            yield states_of(rows)
 
-    def decode(self, states: Tensor, recipes: Sequence[Recipe]) -> Decoded:
-        decoded = self.codec.decode(states)
-        for pixels, recipe in zip(decoded.pixels, recipes, strict=True):
-            if recipe.kept:
-                np.copyto(pixels, recipe.kept.pixels, where=recipe.kept.where)
-        return decoded
+    def decode(self, states: Tensor, recipe: Recipe) -> Decoded:
+        return with_kept_pixels(self.codec.decode(states).result(), [recipe] * len(states))
 
     def draw(
         self, recipe: Recipe, seeds: Sequence[int], noise: Tensor | None = None, progress: Progress | None = None
     ) -> Decoded:
-        batches = [
-            self.decode(states, [recipe] * len(states)) for states in self.denoise(recipe, seeds, noise, progress)
-        ]
+        batches = [self.decode(states, recipe) for states in self.denoise(recipe, seeds, noise, progress)]
         finite = [flag for batch in batches for flag in batch.finite]
         return Decoded(np.concatenate([batch.pixels for batch in batches]), finite)
 
@@ -194,12 +192,11 @@ class Pipeline:
         return max(self.batch // evaluations_per_step(recipe.guidance), 1)
 
 
-def places_by_shape(states: Sequence[Tensor]) -> list[list[int]]:
-    """The positions of those that can be stacked together."""
-    places: defaultdict[torch.Size, list[int]] = defaultdict(list)
-    for place, state in enumerate(states):
-        places[state.shape].append(place)
-    return list(places.values())
+def with_kept_pixels(decoded: Decoded, recipes: Sequence[Recipe]) -> Decoded:
+    for pixels, recipe in zip(decoded.pixels, recipes, strict=True):
+        if recipe.kept:
+            np.copyto(pixels, recipe.kept.pixels, where=recipe.kept.where)
+    return decoded
 
 
 def _kept_pixels(source: np.ndarray, mask: np.ndarray | None, request: ResolvedRequest) -> KeptPixels | None:

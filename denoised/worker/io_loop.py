@@ -12,6 +12,7 @@ from typing import NamedTuple
 from denoised.jobs.card import Card
 from denoised.jobs.place import INPUT_NAMES, STATE_PREFIX
 from denoised.outage import Outage
+from denoised.pictures.encoder import Encoder
 from denoised.queue.scripts import Unreachable
 from denoised.queue.worker import Claim, Offer, Outcome, Report, WorkerQueue
 from denoised.results.storage import Storage
@@ -56,6 +57,7 @@ class IOLoop:
         self.busy_since: float | None = None
         self._woken = threading.Event()
         self._may_claim = self._stopping = False
+        self._encoder = Encoder()
         self._writers = ThreadPoolExecutor(WRITERS, "writer")
         self._uncommitted: list[Draft] = []  # Their files are stored, and Redis has yet to confirm them.
         self._store_outage = Outage("the result store")
@@ -165,7 +167,7 @@ class IOLoop:
     def _report(self, tasks: list[Task], hand_back: bool = False) -> None:
         self._commit()
         held = [(task, self.held[task].pipeline) for task in tasks if task in self.held]
-        drafts = [make_draft(task, pipeline, self._save_seconds, hand_back) for task, pipeline in held]
+        drafts = [make_draft(task, pipeline, self._encoder, self._save_seconds, hand_back) for task, pipeline in held]
         if with_files := [draft for draft in drafts if draft.images or draft.states]:
             with self._waiting_for_store():
                 list(self._writers.map(lambda draft: store_files(draft, self._storage), with_files))

@@ -4,12 +4,12 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import torch
-
 from denoised.jobs.place import state_name
 from denoised.model.pipeline import Pipeline
-from denoised.model.sampling.row import Row, save_states
+from denoised.model.sampling.row import Row, estimates_of
+from denoised.model.sampling.saved_state import save_states
 from denoised.pictures import png
+from denoised.pictures.encoder import Encoder
 from denoised.queue.worker import Outcome, Report
 from denoised.results.storage import Storage
 from denoised.results.store import StoreUnavailable
@@ -29,13 +29,13 @@ class Draft:
     failure: StoreUnavailable | None = None
 
 
-def make_draft(task: Task, pipeline: Pipeline, save_seconds: float, hand_back: bool = False) -> Draft:
+def make_draft(task: Task, pipeline: Pipeline, encoder: Encoder, save_seconds: float, hand_back: bool = False) -> Draft:
     now, hand_back = time.monotonic(), hand_back or task.lacks_memory
     # The engine may move an image on meanwhile. One that is missed here is in the next report, or is drawn again.
     rows = {index: row for index, row in task.rows.copy().items() if row.step}
     error = task.error  # Before the images, so that those decoded before it are kept.
     if not task.unsent or error or hand_back:  # While the store is away the rest wait, which pauses the task.
-        _make_pngs(task, pipeline)
+        _make_pngs(task, pipeline, encoder)
     done = task.request.n * task.request.evaluations_per_image - task.evaluations_left
     report = Report(task.claim, done, withheld=list(task.withheld.copy()), error=error, hand_back=hand_back)
     draft = Draft(task, report, {str(index): picture for index, picture in task.unsent.items()})
@@ -75,17 +75,17 @@ def acknowledge(draft: Draft, outcome: Outcome) -> None:
     task.dropped |= outcome is Outcome.OVER
 
 
-def _make_pngs(task: Task, pipeline: Pipeline) -> None:
+def _make_pngs(task: Task, pipeline: Pipeline, encoder: Encoder) -> None:
     if not task.decoded:
         return
     images = dict(task.decoded.copy())
     records = task.request.records(images, pipeline.precision, pipeline.device.type)
-    for (index, pixels), record in zip(images.items(), records, strict=True):
-        task.unsent[index] = png.encode(pixels, record)
+    for index, file in zip(images, encoder.encode(list(images.values()), list(records)), strict=True):
+        task.unsent[index] = file
         task.decoded.popleft()  # Only now, so that running out of memory above loses nothing.
 
 
 def _previews(rows: dict[int, Row], pipeline: Pipeline, count: int) -> dict[int, bytes]:
-    pictures = pipeline.codec.preview(torch.stack([row.estimate for row in rows.values()]))
+    pictures = pipeline.codec.preview(estimates_of(list(rows.values())))
     cells = (png.shrunk_for_preview(png.image_of(pixels), count) for pixels in pictures)
     return {index: png.file_of(cell) for index, cell in zip(rows, cells, strict=True)}

@@ -27,7 +27,9 @@ class Scheduler:
     @property
     def has_work(self) -> bool:
         """False while every task waits for its pictures to be delivered."""
-        return any(not task.is_backlogged or task.denoised or not task.needs_engine for task in self.tasks)
+        return any(
+            not task.is_backlogged or task.denoised or task.downloading or not task.needs_engine for task in self.tasks
+        )
 
     def forget_finished(self) -> None:
         self.tasks = [task for task in self.tasks if task.needs_engine]

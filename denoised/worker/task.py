@@ -12,8 +12,8 @@ from denoised.queue.worker import Claim
 
 if TYPE_CHECKING:  # The scheduler needs no torch.
     import numpy as np
-    from torch import Tensor
 
+    from denoised.model.sampling.planes import Plane
     from denoised.model.sampling.row import Recipe, Row
 
 MALFORMED = "its payload in the queue is malformed"
@@ -21,7 +21,7 @@ BACKLOG_BYTES = 16 * 2**20  # Of pixels that await delivery. Past it, a task's d
 
 
 class Task:
-    """Each image moves from `unstarted` through `rows`, `denoised` and `decoded` to `unsent`."""
+    """Each image moves from `unstarted` through `rows`, `denoised`, `downloading` and `decoded` to `unsent`."""
 
     def __init__(self, claim: Claim, request: ResolvedRequest, files: Mapping[str, bytes], weight: float = 1) -> None:
         """`files` are its inputs and saved states. `weight` is its pictures' area over that of the model's own."""
@@ -34,7 +34,8 @@ class Task:
         self.recipe: Recipe | None = None  # None until its condition has been encoded.
         self.unstarted = deque(index for index, ready in enumerate(claim.ready) if ready == UNDRAWN)
         self.rows: dict[int, Row] = {}
-        self.denoised: dict[int, Tensor] = {}
+        self.denoised: dict[int, Plane] = {}
+        self.downloading = 0
         self.decoded: deque[tuple[int, np.ndarray]] = deque()  # The I/O thread takes them out.
         self.image_bytes = 0  # Of each of those.
         self.images_left = len(self.unstarted)  # To denoise.
@@ -59,7 +60,11 @@ class Task:
 
     @property
     def needs_engine(self) -> bool:
-        return not (self.dropped or self.error or self.lacks_memory) and bool(self.images_left or self.denoised)
+        return not (self.dropped or self.error or self.lacks_memory) and self._has_images
+
+    @property
+    def _has_images(self) -> bool:
+        return bool(self.images_left or self.denoised or self.downloading)
 
     @property
     def is_backlogged(self) -> bool:

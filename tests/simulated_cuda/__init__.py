@@ -6,7 +6,7 @@
         ...
 
 Only torch is patched. The kernels are the CPU's, so it shows nothing of a GPU's speed or rounding. Streams do
-nothing, and there is no NCCL, pinned memory or generator on the device.
+nothing, and there is no NCCL or generator on the device. It counts each thread's launches and waits.
 """
 
 from tests.simulated_cuda.commands import COMMAND, call, run, spawn

@@ -48,6 +48,10 @@ class Calls(TorchFunctionMode):
             self.simulator.breach(TypeError(f"can't convert {card.device} device type tensor to numpy."))
         if function in (Tensor.tolist, Tensor.numpy):
             return function(self._to(args[0], CPU), **kwargs)
+        if function is Tensor.pin_memory:
+            pinned = args[0].clone()
+            pinned.untyped_storage().pinned = True
+            return pinned
         if function is Tensor.cpu:
             return self._to(args[0], CPU, **kwargs)
         if function is Tensor.cuda:
@@ -74,10 +78,10 @@ class Calls(TorchFunctionMode):
     def _to(self, tensor: Tensor, *args: Any, copy: bool = False, **kwargs: Any) -> Tensor:
         if args and isinstance(other := args[0], Tensor):
             args = ((card_of(other) or other).device, other.dtype, *args[1:])
-        device, dtype, _, layout = torch._C._nn._parse_to(*args, **kwargs)
+        device, dtype, non_blocking, layout = torch._C._nn._parse_to(*args, **kwargs)
         source = card_of(tensor)
         target = source if device is None else self._card_named(device)
-        with self._placing(target, transferring=target is not source):
+        with self._placing(target, target is not source, non_blocking):
             return tensor.to(
                 CPU if target else device,
                 dtype,
@@ -86,11 +90,11 @@ class Calls(TorchFunctionMode):
             )
 
     @contextmanager
-    def _placing(self, card: Card | None, transferring: bool = False) -> Iterator[None]:
+    def _placing(self, card: Card | None, transferring: bool = False, non_blocking: bool = False) -> Iterator[None]:
         thread = self.simulator.thread
-        before = thread.place, thread.transferring
-        thread.place, thread.transferring = card, transferring
+        before = thread.place, thread.transferring, thread.non_blocking
+        thread.place, thread.transferring, thread.non_blocking = card, transferring, non_blocking
         try:
             yield
         finally:
-            thread.place, thread.transferring = before
+            thread.place, thread.transferring, thread.non_blocking = before

@@ -1,5 +1,6 @@
 """torch's operators, forward and backward: CUDA's rules are checked, and results are put on their card."""
 
+import math
 from typing import Any
 
 import torch
@@ -8,12 +9,14 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.simulated_cuda.calls import tensors_in
-from tests.simulated_cuda.simulator import Card, Simulator, card_of
+from tests.simulated_cuda.simulator import Card, Simulator, card_of, is_pinned
 
 aten = torch.ops.aten
 
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
 _PRODUCTS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm, aten.convolution}
+_JOINING, _JOINED_IN_A_LAUNCH = {aten.cat, aten.stack}, 64
+_LAUNCHING_NOTHING = {aten.empty, aten.new_empty, aten._unsafe_view}
 _ATTENTION_BACKWARD = aten._scaled_dot_product_flash_attention_for_cpu_backward
 
 
@@ -40,9 +43,13 @@ class Kernels(TorchDispatchMode):
 
         if thread.transferring or (operator is aten.copy_.default and card_of(args[0]) is not card_of(args[1])):
             self.simulator.refuse_in_capture("a transfer")
+            is_pageable_upload = not card_of(inputs[-1]) and not is_pinned(inputs[-1])
+            if is_pageable_upload or not thread.non_blocking:
+                thread.waits.append("a transfer")
         else:
             self._check_devices(operator, args, kwargs, card)
             self._check_kernel(operator, args, kwargs, card)
+        self._count(operator, args)
         result = operator(*args, **kwargs)
         if operator.overloadpacket is _ATTENTION_BACKWARD and not torch.are_deterministic_algorithms_enabled():
             _disturb(result[0])
@@ -56,10 +63,20 @@ class Kernels(TorchDispatchMode):
             thread.graph.record(operator, args, kwargs, result, made)
         return result
 
+    def _count(self, operator: OpOverload, args: tuple) -> None:
+        thread = self.simulator.thread
+        if operator.overloadpacket in _JOINING:
+            thread.launches += [str(operator)] * math.ceil(len(args[0]) / _JOINED_IN_A_LAUNCH)
+        elif operator.overloadpacket not in _LAUNCHING_NOTHING:
+            thread.launches.append(str(operator))
+        if _waits_for_values(operator, args):
+            thread.waits.append(str(operator))
+
     def _check_devices(self, operator: OpOverload, args: tuple, kwargs: dict, card: Card) -> None:
         if operator.overloadpacket in _INDEXING:  # Indices may come from the host, and are then uploaded.
             if not all(map(card_of, tensors_in(args[1]))):
                 self.simulator.refuse_in_capture("a transfer of indices")
+                self.simulator.thread.waits.append("a transfer of indices")
             args = (args[0], *args[2:])
         elif "device" in kwargs:  # Such as zeros_like, which reads only a shape.
             return

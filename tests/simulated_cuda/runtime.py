@@ -19,12 +19,37 @@ class Stream:
         pass
 
 
+class Event:
+    def __init__(self, simulator: Simulator) -> None:
+        self._simulator, self._number = simulator, 0
+
+    def record(self, stream: Stream) -> None:
+        self._number = self._simulator.events = self._simulator.events + 1
+        self._launches = len(self._simulator.thread.launches)
+
+    def query(self) -> bool:
+        return self._number <= self._simulator.events_passed
+
+    def synchronize(self) -> None:
+        simulator = self._simulator
+        simulator.refuse_in_capture("waiting for an event")
+        simulator.events_passed = max(simulator.events_passed, self._number)
+        if len(simulator.thread.launches) == self._launches:
+            simulator.thread.waits.append("the latest event")
+
+
 class Runtime:
     CUDAGraph = graphs.Graph
     Stream = Stream
 
     def __init__(self, simulator: Simulator) -> None:
         self._simulator = simulator
+
+    def Event(self, **options: Any) -> Event:
+        return Event(self._simulator)
+
+    def graph_pool_handle(self) -> object:
+        return object()
 
     def _with_context(self, device: Device) -> Card:
         card = self._simulator.card(device)
@@ -74,6 +99,7 @@ class Runtime:
     def synchronize(self, device: Device = None) -> None:
         self._with_context(device)
         self._simulator.refuse_in_capture("synchronize")
+        self._simulator.thread.waits.append("synchronize")
 
     def mem_get_info(self, device: Device = None) -> tuple[int, int]:
         card = self._with_context(device)

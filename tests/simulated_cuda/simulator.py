@@ -63,10 +63,19 @@ def card_of(tensor: Tensor) -> Card | None:
     return allocation and allocation.card
 
 
+def is_pinned(tensor: Tensor) -> bool:
+    return getattr(tensor.untyped_storage(), "pinned", False)
+
+
 class _ThreadState(threading.local):
+    def __init__(self) -> None:
+        self.launches: list[str] = []  # The kernels, copies and graph replays that this thread has asked for.
+        self.waits: list[str] = []  # Those for which it waited until the device had nothing left to do.
+
     current = 0  # What `torch.cuda.set_device` chose.
     place: Card | None = None  # Where the torch call in progress makes its tensors.
     transferring = False  # Whether that call moves a tensor to `place` from elsewhere.
+    non_blocking = False  # Whether it was asked not to wait.
     graph = None  # The graph that this thread is capturing.
 
 
@@ -77,6 +86,7 @@ class Simulator:
         self.thread = _ThreadState()
         self.capturing = False  # In any thread: by default a capture forbids waiting in all of them.
         self.breaches: list[str] = []
+        self.events = self.events_passed = 0  # The device passes an event only when the host waits for it.
 
     def start(self) -> None:
         """Fail as `torch.cuda.init` does."""

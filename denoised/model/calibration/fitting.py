@@ -14,7 +14,7 @@ from denoised.model.pipeline import Pipeline, Progress
 from denoised.model.sampling import timesteps as grids
 from denoised.model.sampling.fitted import Calibration, Fit, Mix, fitted_table
 from denoised.model.sampling.quality import Quality, compare
-from denoised.model.sampling.row import Row
+from denoised.model.sampling.row import Row, estimates_of, states_of
 from denoised.model.sampling.samplers import FLOW_SAMPLER, general_table
 from denoised.model.sampling.solvers import unipc
 from denoised.model.sampling.spectrum import OFFSET_FREQUENCIES, BandMix, Spectrum, spectrum_of
@@ -74,10 +74,10 @@ class Fitter:
         self._states, self._estimates = [], []
         rows = self._begin(table, self.fitted + self.checked)
         for _ in range(steps):
-            self._states.append(torch.stack([row.x for row in rows[: self.fitted]]))
+            self._states.append(states_of(rows[: self.fitted]))
             rows = self.pipeline.step_all(rows, self.progress)
-            self._estimates.append(torch.stack([row.estimate for row in rows[: self.fitted]]))
-        self._pictures = torch.stack([row.x for row in rows])
+            self._estimates.append(estimates_of(rows[: self.fitted]))
+        self._pictures = states_of(rows)
 
     def _teacher_state(self, timestep: float) -> Tensor:
         """Cubic Hermite interpolation of y = x / a in log σ, whose slope is y − x₀."""
@@ -97,12 +97,13 @@ class Fitter:
     def _fit(self, timesteps: list[float], count: int) -> tuple[list[BandMix], Tensor]:
         """Step by step, aim the student at the teacher's next state, given what the student really saw."""
         rows = self._begin(fitted_table(self.checkpoint, timesteps, []), count)
-        terms, mixes = [self.spectrum.of(torch.stack([row.x for row in rows]))], []
+        terms, mixes = [self.spectrum.of(states_of(rows))], []
         for timestep in timesteps:
             mixes.append(_least_squares(self.spectrum, terms, self._teacher_state(timestep)[:count]))
-            rows = [row._replace(x=x) for row, x in zip(rows, mixes[-1](terms), strict=True)]
+            [states] = rows[0].x.pool.store(mixes[-1](terms))
+            rows = [row._replace(x=x) for row, x in zip(rows, states, strict=True)]
             rows = self.pipeline.step_all(rows, self.progress)
-            terms.append(self.spectrum.of(torch.stack([row.estimate for row in rows])))
+            terms.append(self.spectrum.of(estimates_of(rows)))
         mixes.append(_least_squares(self.spectrum, terms, self._pictures[:count]))
         return mixes, mixes[-1](terms)
 

@@ -15,6 +15,7 @@ from torch import Tensor
 from denoised.files import cache_dir, write_whole
 from denoised.model.diffusion.forward import diffuse, read_out
 from denoised.model.pipeline import Pipeline
+from denoised.model.sampling.row import states_of
 from denoised.model.sampling.samplers import FLOW_SAMPLER, SAFE_SAMPLER
 
 VERSION = 1  # Of the check, in the names of cached verdicts.
@@ -53,7 +54,7 @@ def _error(pipeline: Pipeline, sampler: str) -> float:
     seeds = range(4 if math.prod(shape[1:]) <= SMALL_PIXELS else 1)
     recipe = pipeline.recipe(samplers.table(sampler, samplers.step_ranges[sampler].default), guidance=1)
     rows = pipeline.begin(recipe, seeds)
-    pictures = torch.cat(list(pipeline.denoise(recipe, seeds, torch.stack([_strengthened(row.x) for row in rows]))))
+    pictures = torch.cat(list(pipeline.denoise(recipe, seeds, torch.stack([*map(_strengthened, states_of(rows))]))))
 
     timesteps = np.full(len(rows), schedule.timestep(PROBE_SIGMA).round())
     level = schedule.level(timesteps)

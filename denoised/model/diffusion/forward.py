@@ -17,10 +17,10 @@ def diffuse(level: NoiseLevel, x0: Tensor, noise: Tensor) -> Tensor:
 
 def read_out(schedule: Schedule, level: NoiseLevel, x: Tensor, output: Tensor) -> tuple[Tensor, Tensor]:
     """x₀ and ε from the network's output."""
-    return apply_readout(per_image(schedule.readout(level), x), x, output[:, : x.shape[1]])
+    x0, epsilon = apply_readout(per_image(schedule.readout(level), x), x, output[:, : x.shape[1]])
+    return x0, epsilon
 
 
-def apply_readout(weights: Tensor, x: Tensor, prediction: Tensor) -> tuple[Tensor, Tensor]:
-    """x₀ and ε, given the four weights of `Schedule.readout` for each image."""
-    x0_from_x, x0_from_prediction, epsilon_from_x, epsilon_from_prediction = weights
-    return x0_from_x * x + x0_from_prediction * prediction, epsilon_from_x * x + epsilon_from_prediction * prediction
+def apply_readout(weights: Tensor, x: Tensor, prediction: Tensor) -> Tensor:
+    """x₀ and ε, stacked, given the four weights of `Schedule.readout` for each image; given the first two, x₀."""
+    return (weights[0::2] * x).add_(weights[1::2] * prediction)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from pydantic import BaseModel
@@ -21,6 +22,7 @@ from denoised.model.networks.layers import (
     sinusoids,
 )
 from denoised.model.networks.unet_config import Architecture
+from denoised.model.transfers import upload
 
 # From the settings, the block's kind, each resnet's input channels, the width, and whether it is the last.
 MakeBlock = Callable[[BlockSettings, str, list[int], int, bool], nn.Module]
@@ -145,7 +147,7 @@ class UNet(nn.Module):
 
     def condition_of(self, timesteps: Tensor, conditions: Sequence[Hashable]) -> Tensor:
         """The same for a denoiser's conditions, which here are indices of classes."""
-        return self.condition(timesteps, torch.tensor(conditions, device=timesteps.device))
+        return self.condition(timesteps, upload(np.array(conditions), timesteps.device))
 
     def any_condition(self) -> Hashable:
         """For trying the network out."""

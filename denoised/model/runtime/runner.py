@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache, partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +22,7 @@ from denoised.model.networks.text_unet import TextUNet
 from denoised.model.runtime import compiler, devices
 from denoised.model.runtime.compiled_library import CompileError, Library
 from denoised.model.runtime.tiles import CudaGraph, Program, Tiles, keeps_rows_apart, same_bits
+from denoised.model.transfers import upload
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +76,7 @@ class ModelRunner:
         return Tiles({1: self._tuned or fused(self._unet, devices.DTYPES[self.precision])})
 
     def _compute_embedding(self, timestep: float, condition: Condition) -> Tensor:
-        timesteps = torch.tensor([timestep], dtype=torch.float32, device=self.device)
+        timesteps = upload(np.array([timestep], dtype=np.float32), self.device)
         return self._unet.condition_of(timesteps, [condition])[0]
 
     def _embed(self, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:

@@ -35,7 +35,7 @@ class Tiles:
         outputs = [self.in_lanes(self.lanes, x[:laned], condition[:laned])] if laned else []
         if laned < len(x):
             outputs.append(self._in_turn(x[laned:], condition[laned:]))
-        return torch.cat(outputs)
+        return joined(outputs)
 
     def in_lanes(self, lanes: int, x: Tensor, condition: Tensor) -> Tensor:
         smallest = min(self.programs)
@@ -49,7 +49,7 @@ class Tiles:
             tile = max(self.programs) if rows >= min(max(self.programs), 4) else min(self.programs)
             outputs.append(self.programs[tile](first_rows(tile, x), first_rows(tile, condition))[:rows])
             x, condition = x[tile:], condition[tile:]
-        return torch.cat(outputs)
+        return joined(outputs)
 
 
 class CudaGraph:
@@ -93,6 +93,10 @@ def first_rows(rows: int, tensor: Tensor) -> Tensor:
     """The first `rows` rows, padded with zeros if there are fewer."""
     missing = rows - len(tensor)
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing > 0 else tensor[:rows]
+
+
+def joined(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts)
 
 
 @cache

@@ -1,20 +1,18 @@
-"""One image on its way from noise: everything that it takes to go on, here or in another process."""
+"""One image on its way from noise."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
-import safetensors.torch
-import torch
 from torch import Tensor
 
 from denoised.jobs.request import class_of, evaluations_per_step
 from denoised.model.networks.denoiser import Condition
+from denoised.model.sampling.noise import Noise, draw_ahead
+from denoised.model.sampling.planes import Plane, PlanePool, gather
 from denoised.model.sampling.table import Column, Table
-
-STATE_FORMAT = 1
+from denoised.model.transfers import upload
 
 
 class KeptPixels(NamedTuple):
@@ -48,84 +46,46 @@ class Row(NamedTuple):
 
     recipe: Recipe
     condition: Condition
+    noise: Noise
     step: int
-    x: Tensor
-    estimate: Tensor  # The latest x₀.
-    history: tuple[Tensor, ...]  # What later steps mix: earlier estimates, or a fitted table's spectra.
-    generator: Tensor  # The state of this image's own source of noise.
+    x: Plane
+    estimate: Plane  # The latest x₀.
+    history: tuple[Plane, ...]  # What later steps mix: earlier estimates, or a fitted table's spectra.
 
     @property
     def done(self) -> bool:
         return self.step == len(self.recipe.table)
 
+    def stepped(self, x: Plane, estimate: Plane, history: tuple[Plane, ...]) -> "Row":
+        return Row(self.recipe, self.condition, self.noise, self.step + 1, x, estimate, history)
 
-def begin(
-    recipe: Recipe, seeds: Sequence[int], shape: tuple[int, int, int], device: torch.device, noise: Tensor | None = None
-) -> list[Row]:
-    """`noise` replaces the seeds' first draw; any later noise is still theirs."""
-    generator = torch.Generator()
-    noises, generators = [], []
-    for seed in seeds:
-        noises.append(torch.randn(1, *shape, generator=generator.manual_seed(seed ^ recipe.noise_salt)))
-        generators.append(generator.get_state())
-    x = (torch.cat(noises) if noise is None else noise).to(device, non_blocking=True)
-    histories: list[tuple[Tensor, ...]] = [()] * len(seeds)
+
+def begin(recipe: Recipe, seeds: Sequence[int], pool: PlanePool, start: Tensor | None = None) -> list[Row]:
+    """`start` replaces the seeds' first draw; any later noise is still theirs."""
+    table = recipe.table
+    noises = [Noise(seed ^ recipe.noise_salt, pool.shape, table.draws_before[-1]) for seed in seeds]
+    own = np.stack([noise.take(0) for noise in noises])
+    draw_ahead(noises)
+    x, history = upload(own, pool.device) if start is None else start.to(pool.device), []
     if recipe.source is not None:
         # An edit at strength 0 has no steps, and its rows are done as they begin.
-        a, s = recipe.table.columns[0, [Column.A, Column.S]].tolist() if len(recipe.table) else (1, 0)
+        a, s = table.columns[0, [Column.A, Column.S]].tolist() if len(table) else (1, 0)
         x = a * recipe.source + s * x
-    elif recipe.table.start_scale != 1:
-        x = recipe.table.start_scale * x
-    elif recipe.table.mixes:
+    elif table.start_scale != 1:
+        x = table.start_scale * x
+    elif table.mixes:
         # Near the top the process is all but Gaussian, so the first stretch needs no network.
-        opening = recipe.table.mixes[0]
-        spectra = opening.spectrum.of(x)
-        x, histories = opening([spectra]), [(spectrum,) for spectrum in spectra]
+        history = [table.mixes[0].spectrum.of(x)]
+        x = table.mixes[0](history)
     return [
-        Row(recipe, class_of(seed, recipe.conditions), 0, state, state, history, generator_state)
-        for seed, state, history, generator_state in zip(seeds, x, histories, generators, strict=True)
+        Row(recipe, class_of(seed, recipe.conditions), noise, 0, state, state, tuple(terms))
+        for seed, noise, state, *terms in zip(seeds, noises, *pool.store(x, *history), strict=True)
     ]
 
 
-def _on_host(planes: Sequence[Tensor]) -> Sequence[Tensor]:
-    """In one transfer, since each one from a GPU waits for all the work queued before it."""
-    return torch.stack(list(planes)).cpu().unbind() if planes and not planes[0].is_cpu else planes
+def states_of(rows: Sequence[Row]) -> Tensor:
+    return gather([row.x for row in rows])
 
 
-def save_states(rows: Sequence[Row], signature: str) -> list[bytes]:
-    """`signature` is that of the network that stepped them."""
-    planes = iter(_on_host([plane for row in rows for plane in (row.x, row.estimate, *row.history)]))
-    return [
-        safetensors.torch.save(
-            {
-                "position": torch.tensor([STATE_FORMAT, row.step]),
-                "planes": torch.stack(list(islice(planes, 2 + len(row.history)))),
-                "generator": row.generator,
-                "signature": _as_tensor(signature),
-            }
-        )
-        for row in rows
-    ]
-
-
-def restore(state: bytes, start: Row, signature: str) -> Row:
-    """Continue `start` from a saved state, or leave it to start again if the state is unusable.
-
-    Steps made in other arithmetic are unusable: the picture would be one that no worker can draw again.
-    """
-    try:
-        tensors = safetensors.torch.load(state)
-        version, step = tensors["position"].tolist()
-        x, estimate, *history = tensors["planes"].to(start.x.device)
-        generator = tensors["generator"]
-    except (safetensors.SafetensorError, KeyError, ValueError):
-        return start
-    if version != STATE_FORMAT or not 0 <= step < len(start.recipe.table):
-        return start
-    if "signature" in tensors and not torch.equal(tensors["signature"], _as_tensor(signature)):
-        return start
-    return start._replace(step=step, x=x, estimate=estimate, history=tuple(history), generator=generator)
-
-
-def _as_tensor(text: str) -> Tensor:
-    return torch.tensor(list(text.encode()), dtype=torch.uint8)
+def estimates_of(rows: Sequence[Row]) -> Tensor:
+    return gather([row.estimate for row in rows])

@@ -1,11 +1,12 @@
 """The one step function: it advances rows of any mix of samplers and steps with one network call.
 
 Every operation is elementwise and separately rounded (no fused multiply-add, no sum whose order a library
-chooses) or runs on fixed tiles, so a row's bits do not depend on its neighbours.
+chooses) or runs on fixed tiles, so a row's bits do not depend on its neighbours. None waits for the device, and
+their number does not grow with the rows or with how many different steps they are at.
 """
 
-from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,107 +14,136 @@ from torch import Tensor
 
 from denoised.model.diffusion.forward import apply_readout
 from denoised.model.networks.denoiser import Denoiser
+from denoised.model.sampling.noise import draw_ahead
+from denoised.model.sampling.planes import gather
 from denoised.model.sampling.row import Row
-from denoised.model.sampling.spectrum import BandMix
-from denoised.model.sampling.table import READOUT, Column
+from denoised.model.sampling.subset import Subset
+from denoised.model.sampling.table import READOUT, X0_READOUT, Column, Table
+from denoised.model.transfers import upload
+
+# After a table's own columns come the guidance, and the weight of each estimate of x₀, the newest first.
+GUIDANCE, ESTIMATES = len(Column), len(Column) + 1
+
+
+class Batch(NamedTuple):
+    rows: Sequence[Row]
+    numbers: np.ndarray  # (columns, N), on the host.
+    weights: Tensor  # The same on the device, as (columns, N, 1, 1, 1).
+    x: Tensor
+    history: Tensor  # (depth, N, C, H, W). A shorter one is padded with planes that get no weight.
+
+    @classmethod
+    def of(cls, rows: Sequence[Row]) -> "Batch":
+        depth = max(len(row.history) for row in rows)
+        planes = [row.x for row in rows]
+        planes += [row.history[age] if age < len(row.history) else row.x for age in range(depth) for row in rows]
+        gathered = gather(planes).unflatten(0, (1 + depth, -1))
+        numbers = np.zeros((len(rows), ESTIMATES + max(row.recipe.table.depth for row in rows)), dtype=np.float32)
+        for own, row in zip(numbers, rows, strict=True):
+            table = row.recipe.table
+            own[:GUIDANCE], own[GUIDANCE] = table.columns[row.step], row.recipe.guidance
+            own[ESTIMATES : ESTIMATES + table.depth] = table.estimates[row.step]
+        weights = upload(numbers, gathered.device).T[..., None, None, None]
+        return cls(rows, numbers.T, weights, gathered[0], gathered[1:])
+
+    def part(self, rows: slice) -> "Batch":
+        return Batch(self.rows[rows], self.numbers[:, rows], self.weights[:, rows], self.x[rows], self.history[:, rows])
 
 
 def step(denoiser: Denoiser, rows: Sequence[Row]) -> list[Row]:
-    x = torch.stack([row.x for row in rows])
-    weights = _per_row(np.stack([row.recipe.table.columns[row.step] for row in rows]), x)
-    x0, epsilon, variance = predict(denoiser, rows, x, weights)
-    x0, epsilon = _constrain(rows, x, x0, epsilon, weights)
-    x = _mix(rows, x, x0, epsilon, weights)
-    x, generators = _add_noise(rows, x, variance, weights)
-    stepped = []
-    for row, state, estimate, generator in zip(rows, x, x0, generators, strict=True):
-        history = (estimate, *row.history)[: row.recipe.table.depth - 1]
-        stepped.append(Row(row.recipe, row.condition, row.step + 1, state, estimate, history, generator))
-    return _mix_fitted(rows, stepped)
+    """The rows must be of one pool."""
+    # The general samplers' rows are updated together, and so are those of each fitted table.
+    groups: dict[Table | None, list[int]] = {}
+    for place, row in enumerate(rows):
+        groups.setdefault(row.recipe.table if row.recipe.table.mixes else None, []).append(place)
+    batch = Batch.of([rows[place] for places in groups.values() for place in places])
+    output, variance = _predict(denoiser, batch)
+    stepped, first = list(rows), 0
+    for fitted_table, places in groups.items():
+        own = slice(first, first := first + len(places))
+        if fitted_table:
+            updated = _update_by_band(batch.part(own), output[own], fitted_table)
+        else:
+            updated = _update(batch.part(own), output[own], variance[own])
+        for place, row in zip(places, updated, strict=True):
+            stepped[place] = row
+    return stepped
 
 
-def predict(denoiser: Denoiser, rows: Sequence[Row], x: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """x₀, ε and the variance output (empty unless it is learned), with classifier-free guidance."""
-    guided = [i for i, row in enumerate(rows) if row.recipe.is_guided]
-    timesteps = [row.recipe.table.timesteps[row.step] for row in rows]
-    timesteps += [timesteps[i] for i in guided]
-    conditions = [row.condition for row in rows] + [rows[i].recipe.unconditional for i in guided]
-    outputs = denoiser(torch.cat([x, _take(x, guided)]) if guided else x, timesteps, conditions)
-    output, variance = outputs[: len(rows), : x.shape[1]], outputs[: len(rows), x.shape[1] :]
+def _predict(denoiser: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
+    """The network's prediction with classifier-free guidance, and its variance output, empty unless it is learned."""
+    rows, x, channels = batch.rows, batch.x, batch.x.shape[1]
+    guided = Subset([row.recipe.is_guided for row in rows], x.device)
+    evaluated = [(row, row.condition) for row in rows] + [(row, row.recipe.unconditional) for row in guided.of(rows)]
+    timesteps = [row.recipe.table.timesteps[row.step] for row, _ in evaluated]
+    conditions = [condition for _, condition in evaluated]
+    outputs = denoiser(torch.cat([x, guided.take(x)]) if guided else x, timesteps, conditions)
+    output, variance = outputs[: len(rows), :channels], outputs[: len(rows), channels:]
     if guided:
-        [scale] = _per_row(np.array([[rows[i].recipe.guidance] for i in guided], dtype=np.float32), x)
-        unconditioned = outputs[len(rows) :, : x.shape[1]]
-        output = _put(output, guided, unconditioned + scale * (_take(output, guided) - unconditioned))
-    x0, epsilon = apply_readout(weights[READOUT], x, output)
-    return x0.clamp_(-weights[Column.CLIP], weights[Column.CLIP]), epsilon, variance
+        scale, unconditioned = guided.take(batch.weights[GUIDANCE]), outputs[len(rows) :, :channels]
+        output = guided.put(output, unconditioned + scale * (guided.take(output) - unconditioned))
+    return output, variance
 
 
-def _constrain(rows: Sequence[Row], x: Tensor, x0: Tensor, epsilon: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+def _update(batch: Batch, output: Tensor, variance: Tensor) -> list[Row]:
+    x0, epsilon = apply_readout(batch.weights[READOUT], batch.x, output)
+    if np.isfinite(batch.numbers[Column.CLIP]).any():
+        x0 = x0.clamp(-batch.weights[Column.CLIP], batch.weights[Column.CLIP])
+    x0, epsilon = _constrain(batch, x0, epsilon)
+    x = _add_noise(batch, _mix(batch, x0, epsilon), variance)
+    return [
+        row.stepped(state, estimate, (estimate, *row.history)[: row.recipe.table.depth - 1])
+        for row, state, estimate in zip(batch.rows, *batch.rows[0].x.pool.store(x, x0), strict=True)
+    ]
+
+
+def _constrain(batch: Batch, x0: Tensor, epsilon: Tensor) -> tuple[Tensor, Tensor]:
     """Outside an edit's mask x₀ is known. Any sampler then keeps that part at the right noise level."""
-    masked = [i for i, row in enumerate(rows) if row.recipe.repaint is not None]
+    masked = Subset([row.recipe.repaint is not None for row in batch.rows], x0.device)
     if not masked:
         return x0, epsilon
-    repaint = torch.stack([rows[i].recipe.repaint for i in masked])  # type: ignore[misc]
-    source = torch.stack([rows[i].recipe.source for i in masked])  # type: ignore[misc]
-    noise = (_take(x, masked) - _take(weights[Column.A], masked) * source) / _take(weights[Column.S], masked)
+    repaint = torch.stack([row.recipe.repaint for row in masked.of(batch.rows)])  # type: ignore[misc]
+    source = torch.stack([row.recipe.source for row in masked.of(batch.rows)])  # type: ignore[misc]
+    a, s = masked.take(batch.weights[Column.A]), masked.take(batch.weights[Column.S])
+    noise = (masked.take(batch.x) - a * source) / s
     return (
-        _put(x0, masked, torch.where(repaint, _take(x0, masked), source)),
-        _put(epsilon, masked, torch.where(repaint, _take(epsilon, masked), noise)),
+        masked.put(x0, torch.where(repaint, masked.take(x0), source)),
+        masked.put(epsilon, torch.where(repaint, masked.take(epsilon), noise)),
     )
 
 
-def _mix(rows: Sequence[Row], x: Tensor, x0: Tensor, epsilon: Tensor, weights: Tensor) -> Tensor:
-    estimates = np.zeros((len(rows), max(row.recipe.table.depth for row in rows)), dtype=np.float32)
-    for padded, row in zip(estimates, rows, strict=True):
-        padded[: row.recipe.table.depth] = row.recipe.table.estimates[row.step]
-    current, *earlier = _per_row(estimates, x)
+def _mix(batch: Batch, x0: Tensor, epsilon: Tensor) -> Tensor:
+    weights = batch.weights
     # ε enters even at weight 0, so that an infinite output ends as NaN and is not clipped into a picture.
-    x = (weights[Column.KEEP] * x).add_(weights[Column.EPSILON] * epsilon).add_(current * x0)
-    for age, weight in enumerate(earlier):
-        if estimates[:, age + 1].any():
-            x += weight * torch.stack([row.history[age] if age < len(row.history) else row.x for row in rows])
+    x = (weights[Column.KEEP] * batch.x).add_(weights[Column.EPSILON] * epsilon).add_(weights[ESTIMATES] * x0)
+    for column, earlier in zip(range(ESTIMATES + 1, len(weights)), batch.history, strict=False):
+        if batch.numbers[column].any():
+            x += weights[column] * earlier
     return x
 
 
-def _add_noise(rows: Sequence[Row], x: Tensor, variance: Tensor, weights: Tensor) -> tuple[Tensor, list[Tensor]]:
-    states = [row.generator for row in rows]
-    noisy = [i for i, row in enumerate(rows) if row.recipe.table.columns[row.step, Column.NOISE]]
+def _add_noise(batch: Batch, x: Tensor, variance: Tensor) -> Tensor:
+    noisy = np.flatnonzero(batch.numbers[Column.NOISE]).tolist()
     if not noisy:
-        return x, states
-    generator, noise = torch.Generator(), torch.zeros(x.shape)
-    for i in noisy:
-        noise[i].normal_(generator=generator.set_state(states[i]))
-        states[i] = generator.get_state()
-    scale = weights[Column.NOISE]
+        return x
+    noise = np.zeros(x.shape, dtype=np.float32)
+    for place in noisy:
+        row = batch.rows[place]
+        noise[place] = row.noise.take(row.recipe.table.draws_before[row.step])
+    draw_ahead(batch.rows[place].noise for place in noisy)
+    scale = batch.weights[Column.NOISE]
     if variance.numel():
-        root = torch.where(weights[Column.LEARNED_ROOT] > 0, variance, 1).sqrt()
+        root = torch.where(batch.weights[Column.LEARNED_ROOT] > 0, variance, 1).sqrt()
         # exp has no one correct rounding; from float64, its vector and scalar forms round alike.
-        scale = scale * root * (weights[Column.LEARNED_SLOPE] * variance).double().exp().float()
-    return x.add_(scale * noise.to(x.device, non_blocking=True)), states
+        scale = scale * root * (batch.weights[Column.LEARNED_SLOPE] * variance).double().exp().float()
+    return x.add_(scale * upload(noise, x.device))
 
 
-def _mix_fitted(before: Sequence[Row], after: list[Row]) -> list[Row]:
-    """Mix the rows of fitted tables by band. There are few such mixes, so many rows share each."""
-    sharing: defaultdict[BandMix, list[int]] = defaultdict(list)
-    for i, row in enumerate(after):
-        if row.recipe.table.mixes:
-            sharing[row.recipe.table.mixes[row.step]].append(i)
-    for mix, members in sharing.items():
-        newest = mix.spectrum.of(torch.stack([after[i].estimate for i in members]))
-        earlier = [torch.stack(terms) for terms in zip(*(before[i].history for i in members), strict=True)]
-        for i, image, spectrum in zip(members, mix([*earlier, newest]), newest, strict=True):
-            after[i] = after[i]._replace(x=image, history=(*before[i].history, spectrum))
-    return after
-
-
-def _per_row(numbers: np.ndarray, like: Tensor) -> Tensor:
-    """(rows, columns) on the host -> (columns, rows, 1, 1, 1) on the device."""
-    return torch.from_numpy(numbers).to(like.device, non_blocking=True).T[..., None, None, None]
-
-
-def _take(tensor: Tensor, rows: list[int]) -> Tensor:
-    return tensor[torch.tensor(rows).to(tensor.device, non_blocking=True)]
-
-
-def _put(tensor: Tensor, rows: list[int], values: Tensor) -> Tensor:
-    return tensor.index_copy(0, torch.tensor(rows).to(tensor.device, non_blocking=True), values)
+def _update_by_band(batch: Batch, output: Tensor, table: Table) -> list[Row]:
+    [x0] = apply_readout(batch.weights[X0_READOUT], batch.x, output)
+    mixes, newest = table.stacked_mixes, table.mixes[0].spectrum.of(x0)
+    x = mixes([row.step + 1 for row in batch.rows], batch.history, newest)
+    return [
+        row.stepped(state, estimate, (*row.history, spectrum))
+        for row, state, estimate, spectrum in zip(batch.rows, *batch.rows[0].x.pool.store(x, x0, newest), strict=True)
+    ]

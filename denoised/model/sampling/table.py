@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from denoised.model.diffusion.schedule import Floats, Schedule
-from denoised.model.sampling.spectrum import BandMix
+from denoised.model.sampling.spectrum import BandMix, StackedMixes
 
 
 class Column(IntEnum):
@@ -29,6 +30,7 @@ class Column(IntEnum):
 
 
 READOUT = slice(Column.X0_FROM_X, Column.EPSILON_FROM_OUTPUT + 1)
+X0_READOUT = slice(Column.X0_FROM_X, Column.X0_FROM_OUTPUT + 1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,10 +45,19 @@ class Table:
     def __len__(self) -> int:
         return len(self.timesteps)
 
-    @property
+    @cached_property
     def depth(self) -> int:
         """How many estimates of x₀ a step mixes, the current one included."""
         return self.estimates.shape[1]
+
+    @cached_property
+    def draws_before(self) -> list[int]:
+        """For each step and for the end, how many draws of noise an image has used, the starting one included."""
+        return np.cumsum([True, *(self.columns[:, Column.NOISE] != 0)]).tolist()
+
+    @cached_property
+    def stacked_mixes(self) -> StackedMixes:
+        return StackedMixes(self.mixes)
 
 
 def tabulate(
