@@ -81,7 +81,7 @@ class Settings(BaseSettings):
     # Workers.
     models: CommaList = [DEFAULT_MODEL]
     device: Annotated[str, BeforeValidator(_lower), Field(pattern=r"^(auto|cpu|cuda(:\d+)?)$")] = "auto"
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16"], BeforeValidator(_lower)] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "int8"], BeforeValidator(_lower)] = "auto"
     compile: bool = True
     watchdog_seconds: PositiveFloat = 120
     save_seconds: PositiveFloat = 4

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 import denoised
 from denoised.model import checkpoints
 from denoised.model.loading import load_runner
-from denoised.model.networks import packed
+from denoised.model.networks import int8, packed
+from denoised.model.networks.fusion import fused
 from denoised.model.runtime import compiler, devices, runner
 from denoised.settings import Settings
 from tests import models, test_cpu_form
@@ -40,6 +41,28 @@ def test_ncsnpp_compiles(tmp_path, monkeypatch):
     [library] = compiler.libraries(model, torch.float32, [2]).values()
     x, condition = torch.randn(2, *model.shape), model.unet.condition(torch.tensor([10.0, 1900.0]), None)
     torch.testing.assert_close(library(x, condition), model.unet(x, condition), atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.skipif(not int8.is_supported(), reason="needs VNNI or AMX")
+def test_int8_draws_nearly_what_fp32_does_and_the_same_in_any_batch(pets, tmp_path, monkeypatch):
+    monkeypatch.setenv("DENOISED_CACHE_DIR", str(tmp_path))
+    request = {"sampler": "dpmpp-sde", "steps": 5}
+    expected = np.array(denoised.load(pets, device="cpu", precision="fp32").generate(n=11, seed=0, **request), float)
+    monkeypatch.setattr(runner, "COMPILE_FROM_FLOP", 0)
+    model = denoised.load(pets, device="cpu", precision="int8")
+    together, [alone] = model.generate(n=11, seed=0, **request), model.generate(seed=6, **request)
+    assert json.loads(alone.info["denoised"])["precision"] == "int8" and alone.tobytes() == together[6].tobytes()
+    assert 0 < np.abs(np.array(together) - expected).mean() < 4
+
+
+@pytest.mark.parametrize("model", ["pets", "text"])
+@torch.no_grad()
+def test_the_form_that_a_gpu_compiles_is_traced_whole(request, model):
+    checkpoint = checkpoints.load(str(request.getfixturevalue(model)))
+    unet, x = checkpoint.unet, torch.randn(2, *checkpoint.state_shape)
+    condition = unet.condition_of(torch.tensor([10.0, 900.0]), [unet.any_condition()] * 2)
+    traced = torch.compile(fused(unet, x.dtype, for_compiler=True), fullgraph=True, dynamic=False, backend="aot_eager")
+    torch.testing.assert_close(traced(x, condition), unet(x, condition), atol=1e-3, rtol=1e-3)
 
 
 @pytest.fixture(scope="module")

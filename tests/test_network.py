@@ -6,11 +6,11 @@ import torch
 from denoised.errors import UserError
 from denoised.model import checkpoints
 from denoised.model.loading import pipeline_for
-from denoised.model.networks import fusion
+from denoised.model.networks import fusion, int8
 from denoised.model.networks.denoiser import plain
 from denoised.model.runtime import runner
 from denoised.model.runtime.runner import ModelRunner
-from denoised.model.runtime.tiles import Tiles
+from denoised.model.runtime.tiles import Tiles, keeps_rows_apart
 from denoised.model.sampling import spectrum
 from denoised.model.sampling.quality import compare
 from tests.simulated_cuda import Machine, simulate
@@ -92,8 +92,52 @@ def test_graphs_on_each_generation_of_card_agree_with_the_cpu(card, precision, p
     assert (output - expected).norm() / expected.norm() < runner.TOLERANCE[precision]
 
 
+@pytest.mark.lengthy
+@pytest.mark.parametrize("model", ["pets", "text"])
+@pytest.mark.parametrize(("error", "form"), [(None, "compiled"), ("ptxas is missing", "fused")])
+def test_a_gpu_takes_the_compiled_form_unless_compiling_fails(request, monkeypatch, model, error, form):
+    folder = str(request.getfixturevalue(model))
+    monkeypatch.setattr(runner, "COMPILE_FROM_FLOP", 0)
+    monkeypatch.setattr(runner.compiler, "can_compile_in_process", lambda device: True)
+    with simulate(Machine(compile_error=error)):
+        served = ModelRunner(checkpoints.load(folder), GPU)
+    assert (served.form, served.precision) == (form, "bf16") and served.distance < runner.TOLERANCE["bf16"]
+    assert any("ptxas is missing" in reason for reason in served.rejected) == bool(error)
+
+
+def test_int8_that_cannot_be_had_falls_back_and_says_why(tiny):
+    with simulate():
+        served = ModelRunner(checkpoints.load(str(tiny)), GPU, "int8")
+    assert (served.form, served.precision) == ("fused", "bf16") and "int8: it needs a CPU" in served.rejected[0]
+
+
+@pytest.mark.lengthy
+@pytest.mark.skipif(not int8.is_supported(), reason="needs VNNI or AMX")
+@torch.no_grad()
+def test_int8_is_close_to_fp32_and_keeps_rows_apart_and_nan_as_it_is(pets):
+    unet = checkpoints.load(str(pets)).unet
+    x = torch.randn(4, 1, 8, 12, generator=torch.Generator().manual_seed(0))
+    condition, network = (
+        unet.condition(torch.tensor([0.0, 300, 600, 999]), torch.arange(4)),
+        int8.quantised(unet, x.dtype),
+    )
+    assert 1e-3 < runner.relative_distance(network(x, condition), unet(x, condition)) < 0.03
+    assert keeps_rows_apart(network, x, condition)
+    block = network.network.mid_block.resnets[0]
+    features = torch.full((1, block.conv1.levels.shape[1], 2, 2), torch.nan)
+    assert block.conv1(block.norm1(features)).isnan().all()
+
+
+@pytest.mark.parametrize(("rows", "tiles"), [(3, [1, 1, 1]), (4, [32]), (41, [32, 32]), (129, [128, 1])])
+def test_few_rows_are_padded_to_the_next_tile_and_no_further(rows, tiles):
+    used = []
+    programs = dict.fromkeys((1, 32, 128), lambda x, _: used.append(len(x)) or x)
+    Tiles(programs)(torch.zeros(rows), torch.zeros(rows))
+    assert used == tiles
+
+
 @pytest.mark.parametrize("lanes", [1, 2, 5])
-@pytest.mark.parametrize("sizes", [(1, 4), (8,)])
+@pytest.mark.parametrize("sizes", [(1, 4), (8,), (1, 4, 16)])
 def test_tiles_cover_any_number_of_rows_in_order(sizes, lanes):
     tiles = Tiles({size: lambda x, condition, size=size: x.view(size, 1) + condition for size in sizes}, lanes)
     for rows in range(1, 50):
@@ -107,5 +151,5 @@ def test_on_a_gpu_graphs_agree_with_the_cpu_and_rows_with_themselves(pets):
     for device in (GPU, CPU):
         served = ModelRunner(checkpoints.load(str(pets)), device)
         images[device.type] = draw(served, "ddpm", 10, range(70))
-        assert served.form == "fused" and (draw(served, "ddpm", 10, [69]) == images[device.type][-1:]).all()
+        assert served.rejected == [] and (draw(served, "ddpm", 10, [69]) == images[device.type][-1:]).all()
     assert compare(*images.values()).fidelity > 30

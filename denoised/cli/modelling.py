@@ -19,8 +19,9 @@ def calibrate(
     model: Model,
     steps: Annotated[
         list[int] | None,
-        typer.Option(min=2, max=20, help="A step count; repeat it.", show_default="6 and 8"),
+        typer.Option(min=2, max=20, help="A step count; repeat it.", show_default="6 and 8; 4 with --minutes"),
     ] = None,
+    minutes: Annotated[float | None, typer.Option(min=0.01, help="Then tune them by gradient for this long.")] = None,
     images: Annotated[
         int | None, typer.Option(min=16, help="Seeds to fit on.", show_default="128; 32 above 64×64")
     ] = None,
@@ -32,14 +33,18 @@ def calibrate(
     """Fit the few-step sampler for a model. It needs no data."""
     from denoised.cli.reports import print_calibration
     from denoised.model.calibration import run
-    from denoised.model.calibration.fitting import STEP_COUNTS
-    from denoised.model.loading import load_pipeline
+    from denoised.model.loading import load_runner, pipeline_for
     from denoised.settings import parse_model, read_settings
 
-    source = parse_model(model).source
-    pipeline = load_pipeline(source, read_settings())
+    source, settings = parse_model(model).source, read_settings()
+    runner = load_runner(source, settings, for_tuning=bool(minutes))
+    pipeline, budget = pipeline_for(runner), None
+    if minutes:
+        is_long = minutes >= run.COMPILE_FROM_MINUTES
+        budget = run.Budget(60 * minutes, may_compile=is_long and runner.form == "compiled")
     path = out or run.default_path(source, pipeline.checkpoint)
-    result = run.calibrate(pipeline, sorted(set(steps or STEP_COUNTS)), images, path)
+    step_counts = sorted(set(steps or (run.TUNED_STEP_COUNTS if budget else run.STEP_COUNTS)))
+    result = run.calibrate(pipeline, step_counts, images, path, budget)
     print_calibration(result, path, pipeline.checkpoint.metadata.sampler, pipeline.samplers.flow_is_safe)
 
 

@@ -14,7 +14,7 @@ LEAST_WEIGHT = 0.25  # However small a picture, each evaluation reads all the we
 FITTED = "fitted"  # The sampler whose tables come from calibration.
 
 Class = TypeVar("Class")
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "bf16", "fp16", "int8"]
 Repaint = Literal["white", "black", "transparent", "opaque"]
 
 

@@ -21,17 +21,21 @@ def load_pipeline(source: str, settings: Settings) -> Pipeline:
     return pipeline_for(load_runner(source, settings))
 
 
-def load_runner(source: str, settings: Settings) -> ModelRunner:
+def load_runner(source: str, settings: Settings, for_tuning: bool = False) -> ModelRunner:
     device = devices.visible(settings.device)[0]
-    return runner_for(checkpoints.load(source), device, settings)
+    return runner_for(checkpoints.load(source), device, settings, for_tuning)
 
 
-def runner_for(checkpoint: checkpoints.Checkpoint, device: torch.device, settings: Settings) -> ModelRunner:
+def runner_for(
+    checkpoint: checkpoints.Checkpoint, device: torch.device, settings: Settings, for_tuning: bool = False
+) -> ModelRunner:
     check_name(checkpoint.metadata.sampler, "denoised.json", allow_fitted=False)
     if steps := checkpoint.metadata.steps:
         allowed = SAMPLERS[checkpoint.metadata.sampler or SAFE_SAMPLER].step_range(checkpoint.schedule)
         if not allowed.min <= steps <= allowed.max:
             raise UserError(f"the model's default steps={steps} must be from {allowed.min} to {allowed.max}")
+    if fitted.has_tuned_table(checkpoint) or (for_tuning and not checkpoint.autoencoder):
+        checkpoint.unet.modulate_norms()
     return ModelRunner(checkpoint, device, settings.precision, settings.compile)
 
 

@@ -20,6 +20,7 @@ from denoised.model.networks.denoiser import Denoiser, plain
 from denoised.model.networks.kernels import Kernels
 from denoised.model.networks.text_unet import TextUNet
 from denoised.model.prompting import Prompter
+from denoised.model.runtime.devices import float_precision
 from denoised.model.sampling.first_version import first_sampler_sets
 from denoised.model.sampling.planes import PlanePool, places_by_pool
 from denoised.model.sampling.row import KeptPixels, Recipe, Row, begin, states_of
@@ -60,7 +61,7 @@ class Pipeline:
             checkpoint.autoencoder,
             checkpoint.state_shape,
             pixels,
-            self.precision,
+            float_precision(self.precision, self.device),
             self.kernels,
             blurs_previews=checkpoint.safety_checker is not None,
         )

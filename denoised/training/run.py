@@ -3,7 +3,6 @@
 import logging
 import math
 import signal
-import sysconfig
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -71,7 +70,7 @@ def _prepare(data: Path, folder: RunFolder, flags: Flags, device: torch.device, 
     if plan:
         plan.check_against(flags)
         flags = plan.flags
-    can_compile = may_compile and device.type == "cpu" and _has_compiler()
+    can_compile = may_compile and device.type == "cpu" and compiler.can_compile_in_process(device)
     base = checkpoints.load(flags.init) if flags.init and not plan else None
     if base and (base.autoencoder or base.schedule.score_network):
         raise UserError(f"--init {flags.init}: training a latent or NCSN++ model is not implemented")
@@ -114,11 +113,6 @@ def _read_data(
         if channels == 1 < source.channels:
             log.info("colour pictures are made grey")
         return datasets.prepare(source, size, channels)
-
-
-def _has_compiler() -> bool:
-    """`torch.compile` builds Python extensions, so it needs the headers too."""
-    return compiler.is_installed() and Path(sysconfig.get_path("include"), "Python.h").exists()
 
 
 def _announce(trainer: Trainer) -> None:

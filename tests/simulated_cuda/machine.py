@@ -22,6 +22,7 @@ class Machine:
     multiprocessors: int = 2  # Few, so that tiles are small enough for a CPU.
     driver: str = "13.0"  # The newest CUDA that the driver supports.
     driver_error: str | None = None  # Any other reason for which CUDA does not start.
+    compile_error: str | None = None  # Why torch.compile fails. If it does not, it changes nothing.
     cuda: str | None = "13.0"  # What torch is built for; None for the CPU alone.
     kernels: tuple[str, ...] = ("sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120")
 

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -29,6 +30,7 @@ def simulate(machine: Machine | None = None) -> Iterator[Simulator]:
             if not name.startswith("_"):
                 patches.enter_context(patch.object(torch.cuda, name, getattr(runtime, name)))
         patches.enter_context(patch.object(torch.version, "cuda", simulator.machine.cuda))
+        patches.enter_context(patch.object(torch, "compile", partial(_compile, simulator.machine)))
         patches.enter_context(_autocast_on_the_cpu())
         patches.enter_context(_in_new_threads(simulator))
         try:
@@ -37,6 +39,15 @@ def simulate(machine: Machine | None = None) -> Iterator[Simulator]:
         finally:
             if simulator.breaches:
                 raise BreachError("\n".join(simulator.breaches))
+
+
+def _compile(machine: Machine, function: Any, **options: Any) -> Any:
+    """Triton needs a real card. As in torch, a failure comes with the first call."""
+
+    def fail(*arguments: Any) -> None:
+        raise RuntimeError(machine.compile_error)
+
+    return fail if machine.compile_error else function
 
 
 def _autocast_on_the_cpu() -> Any:

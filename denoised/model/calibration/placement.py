@@ -19,26 +19,31 @@ TRIALS = 1 + ROUNDS * 2 * len(FIRST_STRIDES)  # For one step count.
 # From higher up, the last mix can only add texture evenly. That scores as well in PSNR, but leaves a faint
 # grain on smooth surfaces, which a feature network sees at once.
 HIGHEST_LAST_SIGMA = 0.09
+HIGHEST_LAST_SIGMA_IF_TUNED = 0.25  # Tuning teaches the last evaluation where texture belongs.
 
 
 def search(
-    schedule: Schedule, sigmas: Floats, step_counts: Sequence[int], score: Callable[[list[float]], float]
+    schedule: Schedule,
+    sigmas: Floats,
+    step_counts: Sequence[int],
+    highest_last_sigma: float,
+    score: Callable[[list[float]], float],
 ) -> Iterator[list[float]]:
     """The best timesteps found for each step count, the fewest first. They stay within the range of `sigmas`."""
     curve, previous = FIRST_GUESS, FIRST_GUESS_STEPS
     for steps in sorted(step_counts):
 
         def timesteps_on(curve: Floats, steps: int = steps) -> list[float]:
-            return _timesteps(schedule, sigmas, steps, curve)
+            return _timesteps(schedule, sigmas, steps, curve, highest_last_sigma)
 
         guess = curve + GROWTH_PER_LOG_STEPS * math.log(steps / previous)
         curve, previous = _climb(guess, lambda candidate: score(timesteps_on(candidate))), steps
         yield timesteps_on(curve)
 
 
-def _timesteps(schedule: Schedule, sigmas: Floats, steps: int, curve: Floats) -> list[float]:
+def _timesteps(schedule: Schedule, sigmas: Floats, steps: int, curve: Floats, highest_last_sigma: float) -> list[float]:
     first, last, half_wave, whole_wave = curve
-    last = min(last, math.log(HIGHEST_LAST_SIGMA))
+    last = min(last, math.log(highest_last_sigma))
     first, last = np.clip([first, last], np.log(sigmas.min()), np.log(sigmas.max()))
     u = np.linspace(0, 1, steps)
     log_sigmas = first + (last - first) * u + half_wave * np.sin(np.pi * u) + whole_wave * np.sin(2 * np.pi * u)

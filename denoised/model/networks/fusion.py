@@ -97,7 +97,7 @@ class WinogradConv(nn.Module):
         height = x.shape[2]
         if height < WINOGRAD_FROM_HEIGHT or height % 2:
             return self.direct(x)
-        padded = _stored(F.pad(_nhwc(x), (0, 0, 0, 0, 1, 1)))
+        padded = stored(F.pad(_nhwc(x), (0, 0, 0, 0, 1, 1)))
         d0, d1, d2, d3 = (padded[:, row : row + height : 2] for row in range(4))
         sums = _nchw(torch.cat([d0 - d2, d1 + d2, d2 - d1, d1 - d3], dim=3))
         m0, m1, m2, m3 = _nhwc(F.conv2d(sums, self.weight, self.bias, padding=(0, 1), groups=4)).chunk(4, dim=3)
@@ -110,13 +110,13 @@ class FoldedNorm(nn.Module):
     def __init__(self, norm: Norm) -> None:
         super().__init__()
         self.groups, self.eps = (norm.num_groups, -1), norm.eps
-        self.weight, self.bias = norm.weight, norm.bias
+        self.weight, self.bias, self.columns = norm.weight, norm.bias, norm.columns
 
     def forward(
         self, x: Tensor, offset: Tensor | None = None, modulation: Tensor | None = None, silu: bool = True
     ) -> Tensor:
         h = x.float()
-        mean, square = _stored(h.mean(dim=(2, 3))), _stored((h * h).mean(dim=(2, 3)))
+        mean, square = stored(h.mean(dim=(2, 3))), stored((h * h).mean(dim=(2, 3)))
         gain, shift = self.gain_and_shift(mean, square, offset, modulation)
 
         def apply(x: Tensor, gain: Tensor, shift: Tensor) -> Tensor:
@@ -124,8 +124,8 @@ class FoldedNorm(nn.Module):
             return _nchw((F.silu(h) if silu else h).to(x.dtype))
 
         if x.requires_grad:  # Computing this again for the gradient is quicker than keeping it in fp32.
-            return checkpoint(apply, x, _stored(gain), _stored(shift), use_reentrant=False)
-        return apply(x, _stored(gain), _stored(shift))
+            return checkpoint(apply, x, stored(gain), stored(shift), use_reentrant=False)
+        return apply(x, stored(gain), stored(shift))
 
     def gain_and_shift(
         self, mean: Tensor, square: Tensor, offset: Tensor | None, modulation: Tensor | None
@@ -171,7 +171,7 @@ class _Stored(torch.autograd.Function):
         return _Stored.forward(context, gradient)
 
 
-def _stored(x: Tensor) -> Tensor:
+def stored(x: Tensor) -> Tensor:
     import torch._inductor.inductor_prims  # noqa: F401  Slow to import, and only compiling needs it.
 
     return _Stored.apply(x)

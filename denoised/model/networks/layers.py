@@ -14,6 +14,8 @@ Resample = Callable[[Tensor], Tensor]
 class Norm(nn.GroupNorm):
     """Group normalisation with what surrounds it in a residual block, so that it can be fused as one."""
 
+    columns: slice | None = None  # Of the condition, if the U-Net has given this norm a scale and shift of its own.
+
     def forward(
         self, x: Tensor, offset: Tensor | None = None, modulation: Tensor | None = None, silu: bool = True
     ) -> Tensor:
@@ -25,6 +27,10 @@ class Norm(nn.GroupNorm):
             scale, shift = modulation[:, :, None, None].to(x.dtype).chunk(2, dim=1)
             x = x * (1 + scale) + shift
         return F.silu(x) if silu else x
+
+
+def own_modulation(norm: Norm, condition: Tensor | None) -> Tensor | None:
+    return condition[:, norm.columns] if norm.columns and condition is not None else None
 
 
 class BlockSettings(NamedTuple):
@@ -67,11 +73,11 @@ class Resnet(nn.Module):
         self.conv_shortcut = nn.Conv2d(inputs, outputs, 1) if projects or inputs != outputs else nn.Identity()
 
     def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
-        h = self.norm1(x)
+        h = self.norm1(x, modulation=own_modulation(self.norm1, condition))
         if self.resample:
             x, h = self.resample(x), self.resample(h)
         h, time = self.conv1(h), None if condition is None else condition[:, self.columns]
-        h = self.norm2(h, modulation=time) if self.modulates else self.norm2(h, offset=time)
+        h = self.norm2(h, None, time) if self.modulates else self.norm2(h, time, own_modulation(self.norm2, condition))
         h = self.conv2(self.dropout(h)) + self.conv_shortcut(x)
         return h if self.divisor == 1 else h / self.divisor
 
@@ -89,7 +95,8 @@ class Attention(nn.Module):
         self.to_out = nn.Sequential(nn.Linear(self.heads * head_width, channels))
 
     def forward(self, x: Tensor, condition: Tensor | None = None) -> Tensor:
-        h = self.group_norm(x, silu=False) if self.group_norm else x
+        norm = self.group_norm
+        h = norm(x, modulation=own_modulation(norm, condition), silu=False) if norm else x
         pixels = h.permute(0, 2, 3, 1).flatten(1, 2)
         q, k, v = self.to_qkv(pixels).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         pixels = self.to_out(self.attend(q, k, v).transpose(1, 2).flatten(2))

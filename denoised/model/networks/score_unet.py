@@ -78,6 +78,7 @@ class ScoreUNet(UNet):
     def __init__(self, config: Architecture, sigma_min: float, sigma_max: float, last_timestep: int) -> None:
         super().__init__(config, SkipDownBlock, SkipUpBlock)
         self._log_sigma_min, self._log_step = math.log(sigma_min), math.log(sigma_max / sigma_min) / last_timestep
+        self.fixed_columns = 1
         self.time_proj = FourierFeatures(config.block_out_channels[0])
         self.time_embedding = TimeEmbedding(2 * config.block_out_channels[0], config.embedding_width)
 

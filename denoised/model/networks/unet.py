@@ -13,12 +13,14 @@ from denoised.model.networks.layers import (
     BlockSettings,
     Downsample,
     Middle,
+    Norm,
     Resnet,
     ResolutionBlock,
     TimeEmbedding,
     Upsample,
     doubled,
     halved,
+    own_modulation,
     sinusoids,
 )
 from denoised.model.networks.unet_config import Architecture
@@ -124,6 +126,17 @@ class UNet(nn.Module):
             resnet.columns = slice(
                 column, column := column + resnet.norm2.num_channels * (2 if resnet.modulates else 1)
             )
+        self.time_columns, self.norm_columns = column, 0
+        self.fixed_columns = 0  # After those; tuning leaves them alone.
+
+    def modulate_norms(self) -> None:
+        """Widen the condition by a scale and shift for every norm that has none. They are zero until adjusted."""
+        modulated = {resnet.norm2 for resnet in self._resnets if resnet.modulates}
+        column = self.time_columns
+        for norm in self.modules():
+            if isinstance(norm, Norm) and norm not in modulated:
+                norm.columns = slice(column, column := column + 2 * norm.num_channels)
+        self.norm_columns = column - self.time_columns
 
     @property
     def settings(self) -> BaseModel:
@@ -162,7 +175,8 @@ class UNet(nn.Module):
 
     def _projections(self, embedding: Tensor) -> Tensor:
         embedding = F.silu(embedding)
-        return torch.cat([resnet.time_emb_proj(embedding) for resnet in self._resnets], dim=1)
+        projections = torch.cat([resnet.time_emb_proj(embedding) for resnet in self._resnets], dim=1)
+        return F.pad(projections, (0, self.norm_columns))
 
     def forward(self, x: Tensor, condition: Tensor) -> Tensor:
         """(N, C, H, W), (N, columns) -> (N, out_channels, H, W)."""
@@ -175,7 +189,7 @@ class UNet(nn.Module):
             x = self.mid_block(x, condition)
         for level in self.up_blocks:
             x = level(x, condition, skips)
-        return self.conv_out(self.conv_norm_out(x))
+        return self.conv_out(self.conv_norm_out(x, modulation=own_modulation(self.conv_norm_out, condition)))
 
 
 def _resamples_by_resnet(kind: str, configured: str) -> bool:

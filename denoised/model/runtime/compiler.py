@@ -1,6 +1,7 @@
 """Compile ahead of time for this CPU, once, into cached libraries that load in milliseconds."""
 
 import hashlib
+import importlib.util
 import logging
 import os
 import platform
@@ -9,6 +10,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import sysconfig
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
@@ -25,7 +27,7 @@ from denoised.model.runtime.compiled_library import CompileError, Library
 
 log = logging.getLogger(__name__)
 
-_UNET_SOURCES = ("fusion", "kernels", "layers", "unet", "score_unet")
+_UNET_SOURCES = ("fusion", "int8", "kernels", "layers", "unet", "score_unet")
 
 # From the libraries that are missing and a scratch folder, the arguments of each process that is to compile them.
 Plan = Callable[[list[str], Path], list[list[str]]]
@@ -35,14 +37,21 @@ def is_installed() -> bool:
     return bool(shutil.which(_compiler_name()))
 
 
-def libraries(checkpoint: Checkpoint, dtype: torch.dtype, tiles: list[int]) -> dict[int, Library]:
+def can_compile_in_process(device: torch.device) -> bool:
+    """`torch.compile` builds Python extensions, so it needs the headers too, and for a GPU it needs Triton."""
+    has_headers = Path(sysconfig.get_path("include"), "Python.h").exists()
+    return is_installed() and has_headers and (device.type == "cpu" or bool(importlib.util.find_spec("triton")))
+
+
+def libraries(checkpoint: Checkpoint, dtype: torch.dtype, tiles: list[int], int8: bool = False) -> dict[int, Library]:
     """The whole U-Net with its weights, at its own size, for each number of rows."""
+    form = "unet" + "-modulated" * bool(checkpoint.unet.norm_columns) + "-int8" * int8
 
     def plan(missing: list[str], scratch: Path) -> list[list[str]]:
         checkpoints.save(checkpoint, scratch)
-        return [["unet", str(scratch), rows] for rows in missing]
+        return [["unet", str(scratch), rows, form] for rows in missing]
 
-    stem = f"{checkpoint.fingerprint}-{_build_id(dtype, _UNET_SOURCES)}"
+    stem = f"{checkpoint.fingerprint}-{form}-{_build_id(dtype, _UNET_SOURCES)}"
     return dict(zip(tiles, _cached(stem, list(map(str, tiles)), dtype, plan), strict=True))
 
 

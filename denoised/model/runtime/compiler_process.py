@@ -1,4 +1,4 @@
-"""The program that compiles: `unet FOLDER ROWS` or `kernels`, after the type and the folder to write to."""
+"""The program that compiles: given a type, an output folder, `unet` or `kernels`, and that one's arguments."""
 
 import shutil
 import sys
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from denoised.model import checkpoints
 from denoised.model.networks import kernels
 from denoised.model.networks.fusion import fused
+from denoised.model.networks.int8 import quantised
 
 _OPTIONS = {"cpp.dynamic_threads": True, "compile_threads": 1}  # The same code must serve any number of threads.
 _KERNEL_OPTIONS = {
@@ -31,11 +32,17 @@ class _Function(nn.Module):
         return self._function(*arguments)
 
 
-def compile_unet(dtype: torch.dtype, output: Path, folder: str, rows: str) -> None:
+def compile_unet(dtype: torch.dtype, output: Path, folder: str, rows: str, form: str) -> None:
+    """`form` has the words `modulated` and `int8`, where they apply."""
     unet = checkpoints.load(folder).unet
+    if "modulated" in form:
+        unet.modulate_norms()
     zeros = torch.zeros(int(rows))
     example = (torch.zeros(int(rows), *unet.config.image_shape), unet.condition(zeros, zeros.long()))
-    program = torch.export.export(fused(unet, dtype, for_compiler=True), example)
+    if "int8" in form:  # torch cannot trace this operator by itself.
+        torch.library.register_fake("onednn::qconv_prepack", lambda weight, *_: torch.empty_like(weight))
+    network = quantised(unet, dtype) if "int8" in form else fused(unet, dtype, for_compiler=True)
+    program = torch.export.export(network, example)
     _compile(program, example, {"freezing": True}, output / f"{rows}.so")  # Freezing packs the weights for oneDNN.
 
 

@@ -31,6 +31,11 @@ def native_precision(device: torch.device) -> str:
     return "bf16" if any(abilities.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16")) else "fp32"
 
 
+def float_precision(precision: str, device: torch.device) -> str:
+    """What a setting means for floating point. Only some layers can be in int8."""
+    return precision if precision in DTYPES else native_precision(device)
+
+
 def filling_rows(device: torch.device, flop: float, pixels: int) -> int:
     """The smallest power of two of rows that keeps the device busy."""
     if device.type == "cuda":

@@ -3,34 +3,36 @@
 import hashlib
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache, partial
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from denoised.model.checkpoints import Checkpoint
 from denoised.model.memory_errors import explain_out_of_memory, no_room_for_model
-from denoised.model.networks import packed
+from denoised.model.networks import int8, packed
 from denoised.model.networks.cpu_form import cpu_form
 from denoised.model.networks.deferred import read_deferred
-from denoised.model.networks.denoiser import Condition
+from denoised.model.networks.denoiser import Condition, columns_of
 from denoised.model.networks.fusion import WINOGRAD_FROM_HEIGHT, Tuned, fused
 from denoised.model.networks.kernels import Kernels
 from denoised.model.networks.text_unet import TextUNet
-from denoised.model.runtime import compiler, devices
+from denoised.model.runtime import compiler, cuda_graphs, devices
 from denoised.model.runtime.compiled_library import CompileError, Library
-from denoised.model.runtime.tiles import CudaGraph, Program, Tiles, keeps_rows_apart, same_bits
-from denoised.model.transfers import upload
+from denoised.model.runtime.tiles import Program, Tiles, keeps_rows_apart, same_bits
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = {"fp32": 1e-3, "bf16": 0.05, "fp16": 0.02}  # Relative L2 distance from plain fp32.
+TOLERANCE = {"fp32": 1e-3, "bf16": 0.05, "fp16": 0.02, "int8": 0.08}  # Relative L2 distance from plain fp32.
 COMPILE_FROM_FLOP = 1e8  # For smaller networks, compiling takes longer than it is likely to save.
 KERNELS_FROM_FLOP = 1e10  # For smaller networks, calling them costs more than they save.
 LARGE_TILE_UP_TO_FLOP = 1e11  # Beyond this one row amortises its weights, and more only lengthen a step.
 TILES_PER_BATCH = 4
+CACHED_CONDITION_BYTES = 256 * 2**20  # A thousand timesteps for each of ten classes, of the default architecture.
+
+
+Build = Callable[[int], dict[int, Program]]  # From the base tile to a program for each size of tile.
 
 
 class ModelRunner:
@@ -48,13 +50,19 @@ class ModelRunner:
         self.checkpoint, self.device, self.rejected = checkpoint, device, []
         self.kernels: Kernels | None = None  # An autoencoder can use them too.
         self._tuned: Tuned | None = None
-        self._embedding = lru_cache(maxsize=4096 if checkpoint.unet.has_few_conditions else 0)(self._compute_embedding)
+        unet = checkpoint.unet
+        cached = (
+            CACHED_CONDITION_BYTES // (4 * (unet.time_columns + unet.norm_columns)) if unet.has_few_conditions else 0
+        )
+        self._embedding = lru_cache(cached)(partial(columns_of, unet))
+        self._float_precision = devices.float_precision(precision, device)
+        self._dtype = devices.DTYPES[self._float_precision]
         # A smaller tile might fit, but its kernels may round otherwise: a seed's bytes would depend on free memory.
         with explain_out_of_memory(no_room_for_model(device)):
             devices.prepare(device)
-            self._unet = checkpoint.unet.to(device)
-            self._choose_form(devices.native_precision(device) if precision == "auto" else precision, compiled)
-        if checkpoint.autoencoder and self.form == "compiled" and self.kernels is None:
+            self._unet = unet.to(device)
+            self._choose_form(precision, compiled)
+        if checkpoint.autoencoder and self.form == "compiled" and device.type == "cpu" and self.kernels is None:
             self._load_kernels_for_autoencoder()
         if checkpoint.stored_unet:  # Reading and converting it has left much freed memory.
             devices.release_freed_memory(device)
@@ -66,18 +74,14 @@ class ModelRunner:
     @property
     def batch(self) -> int:
         """How many rows are worth stepping together."""
-        return self._tiles.batch * (TILES_PER_BATCH if self.device.type == "cuda" else 1)
+        return self._tile * TILES_PER_BATCH if self.device.type == "cuda" else self._tiles.batch
 
     @cached_property
     def _any_size(self) -> Tiles:
         """A U-Net that is compiled whole, or in a graph, has the model's own size. Any other goes a row at a time."""
         if self.form == "plain":
             return Tiles({1: self._unet})
-        return Tiles({1: self._tuned or fused(self._unet, devices.DTYPES[self.precision])})
-
-    def _compute_embedding(self, timestep: float, condition: Condition) -> Tensor:
-        timesteps = upload(np.array([timestep], dtype=np.float32), self.device)
-        return self._unet.condition_of(timesteps, [condition])[0]
+        return Tiles({1: self._tuned or fused(self._unet, self._dtype)})
 
     def _embed(self, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
         return torch.stack(list(map(self._embedding, timesteps, conditions)))
@@ -98,31 +102,39 @@ class ModelRunner:
         if self.flop < LARGE_TILE_UP_TO_FLOP:
             probe = self._probe(2)
             expected = self._unet(*probe)
-        forms: list[tuple[str, str, Callable[[int], dict[int, Program]]]] = [
-            ("fused", precision, partial(self._fused, precision)),
-            ("plain", "fp32", self._plain),
-        ]
-        if compiled and self.device.type == "cpu" and (build := self._way_to_compile(precision)):
-            forms.insert(0, ("compiled", precision, partial(build, precision)))
-        for self.form, self.precision, programs in forms:
+        forms = self._forms(precision == "int8", compiled)
+        for self.form, self.precision, build in forms:
+            self._tuned = self.kernels = None  # The next form needs their memory.
             try:
-                self._tiles = self._largest_safe_tiles(programs, tile)
+                tiles = self._largest_safe_tiles(build, tile)
             except CompileError as error:
-                self._reject(f"the compiled U-Net: {error}")
+                self._reject(f"the compiled {self.precision} U-Net: {error}")
                 continue
-            output = self._tiles(*probe)
+            output = tiles(*probe)
             self.distance = relative_distance(output, expected)
             if self.distance <= TOLERANCE[self.precision] or self.form == "plain":
+                self._tiles = tiles
                 self.signature = hashlib.sha256(output.detach().cpu().numpy().tobytes()).hexdigest()[:12]
                 return
-            self._reject(f"the {self.form} {precision} U-Net: it is {self.distance:.1%} off fp32")
-            del self._tiles  # The next form needs its memory.
-            self._tuned = self.kernels = None
+            self._reject(f"the {self.form} {self.precision} U-Net: it is {self.distance:.1%} off fp32")
+            del tiles
+
+    def _forms(self, wants_int8: bool, may_compile: bool) -> Iterator[tuple[str, str, Build]]:
+        """Each one's name, precision and maker, the fastest first."""
+        build = self._way_to_compile() if may_compile else None
+        if wants_int8 and build == self._compiled and int8.is_supported():
+            yield "compiled", "int8", partial(self._compiled, in_int8=True)
+        elif wants_int8:
+            self._reject("int8: it needs a CPU with VNNI or AMX, compiling, and a large enough model without a prompt")
+        if build:
+            yield "compiled", self._float_precision, build
+        yield "fused", self._float_precision, self._fused
+        yield "plain", "fp32", self._plain
 
     def _load_kernels_for_autoencoder(self) -> None:
-        if packed.is_supported(dtype := devices.DTYPES[self.precision]):
+        if packed.is_supported(self._dtype):
             try:
-                self.kernels = compiler.kernels(dtype)
+                self.kernels = compiler.kernels(self._dtype)
             except CompileError as error:
                 self._reject(f"the compiled autoencoder: {error}")
 
@@ -130,41 +142,51 @@ class ModelRunner:
         log.warning("not using %s", reason)
         self.rejected.append(reason)
 
-    def _way_to_compile(self, precision: str) -> Callable[[str, int], dict[int, Program]] | None:
-        """A library of a whole text U-Net would hold gigabytes of weights, and serve one size."""
+    def _way_to_compile(self) -> Build | None:
+        is_worth_it = self.flop >= COMPILE_FROM_FLOP
+        if self.device.type == "cuda":
+            return self._compiled_graphs if is_worth_it and compiler.can_compile_in_process(self.device) else None
         if not isinstance(self._unet, TextUNet):
-            return self._compiled if self.flop >= COMPILE_FROM_FLOP else None
-        is_worth_it = self.flop >= KERNELS_FROM_FLOP and packed.is_supported(devices.DTYPES[precision])
-        return self._with_kernels if is_worth_it else None
+            return self._compiled if is_worth_it else None
+        # A library of a whole text U-Net would hold gigabytes of weights, and serve one size.
+        return self._with_kernels if self.flop >= KERNELS_FROM_FLOP and packed.is_supported(self._dtype) else None
 
     def _plain(self, rows: int) -> dict[int, Program]:
         read_deferred(self._unet)
         return {rows: self._unet}
 
-    def _fused(self, precision: str, rows: int) -> dict[int, Program]:
+    def _fused(self, rows: int) -> dict[int, Program]:
         # Every tile size and picture size shares one copy of the weights.
-        self._tuned = tuned = self._tuned or fused(self._unet, devices.DTYPES[precision])
-        if self.device.type == "cpu":
-            return {rows: tuned}
-        return {size: CudaGraph(tuned, *self._probe(size)) for size in {rows, 1}}
+        self._tuned = self._tuned or fused(self._unet, self._dtype)
+        return {rows: self._tuned} if self.device.type == "cpu" else self._graphs(self._tuned, rows)
 
-    def _with_kernels(self, precision: str, rows: int) -> dict[int, Program]:
-        unet, dtype = self._unet, devices.DTYPES[precision]
+    def _compiled_graphs(self, rows: int) -> dict[int, Program]:
+        log.warning("compiling for this GPU: some minutes the first time (DENOISED_COMPILE=false skips it)")
+        self._tuned = self._tuned or fused(self._unet, self._dtype, for_compiler=True)
+        return self._graphs(cuda_graphs.compiled(self._tuned), rows)
+
+    def _graphs(self, program: Program, rows: int) -> dict[int, Program]:
+        largest = rows * TILES_PER_BATCH if self.flop < LARGE_TILE_UP_TO_FLOP else rows
+        return cuda_graphs.graphs(program, {1, rows, largest}, self._probe)
+
+    def _with_kernels(self, rows: int) -> dict[int, Program]:
+        unet = self._unet
         assert isinstance(unet, TextUNet)
         small_blocks, exact_scores = unet.small_blocks(WINOGRAD_FROM_HEIGHT), bool(unet.text_config.upcast_attention)
-        self.kernels = compiler.kernels(dtype)
-        self._tuned = cpu_form(unet, dtype, self.kernels, small_blocks, exact_scores)
+        self.kernels = compiler.kernels(self._dtype)
+        self._tuned = cpu_form(unet, self._dtype, self.kernels, small_blocks, exact_scores)
         return {rows: self._tuned}
 
-    def _compiled(self, precision: str, rows: int) -> dict[int, Program]:
+    def _compiled(self, rows: int, in_int8: bool = False) -> dict[int, Program]:
         sizes = [rows, TILES_PER_BATCH] if rows == 1 and self.flop < LARGE_TILE_UP_TO_FLOP else [rows]
-        return dict(compiler.libraries(self.checkpoint, devices.DTYPES[precision], sizes))
+        return dict(compiler.libraries(self.checkpoint, self._dtype, sizes, in_int8))
 
-    def _largest_safe_tiles(self, build: Callable[[int], dict[int, Program]], tile: int) -> Tiles:
+    def _largest_safe_tiles(self, build: Build, tile: int) -> Tiles:
         """Halve the base tile until a row's bits depend neither on its position nor on its neighbours."""
         while True:
             programs = build(tile)
             if tile == 1 or keeps_rows_apart(programs[tile], *self._probe(tile)):
+                self._tile = tile
                 return self._keep_bit_equal(programs, tile)
             self._reject(f"tiles of {tile} in the {self.form} U-Net: a row's bits depend on its position or neighbours")
             del programs  # The next size needs their memory.

@@ -12,6 +12,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+FEW_CALLS = 4
+
 Program = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -45,34 +47,16 @@ class Tiles:
     def _in_turn(self, x: Tensor, condition: Tensor) -> Tensor:
         outputs = []
         while rows := len(x):
-            # Padding the large tile beats more than a few calls of the small one.
-            tile = max(self.programs) if rows >= min(max(self.programs), 4) else min(self.programs)
+            tile = self._tile_for(rows)
             outputs.append(self.programs[tile](first_rows(tile, x), first_rows(tile, condition))[:rows])
             x, condition = x[tile:], condition[tile:]
         return joined(outputs)
 
-
-class CudaGraph:
-    """A program's kernels, captured once and replayed in one launch."""
-
-    def __init__(self, program: Program, x: Tensor, condition: Tensor) -> None:
-        self._program = program  # The graph reads its weights.
-        self._x, self._condition = x.clone(), condition.clone()
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):  # Libraries allocate on first use, which a capture cannot hold.
-            for _ in range(3):
-                program(self._x, self._condition)
-        torch.cuda.current_stream().wait_stream(side)
-        self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph):
-            self._output = program(self._x, self._condition)
-
-    def __call__(self, x: Tensor, condition: Tensor) -> Tensor:
-        self._x.copy_(x)
-        self._condition.copy_(condition)
-        self._graph.replay()
-        return self._output.clone()
+    def _tile_for(self, rows: int) -> int:
+        """Padding a larger tile beats more than a few calls of a smaller one."""
+        filled = max((size for size in self.programs if size <= rows), default=0)
+        padded = min((size for size in self.programs if size > rows), default=filled)
+        return filled if rows < FEW_CALLS * filled else padded
 
 
 def keeps_rows_apart(program: Program, x: Tensor, condition: Tensor) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -13,12 +14,14 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from denoised.errors import UserError, describe
 from denoised.files import cache_dir
 from denoised.model.checkpoints import Checkpoint
+from denoised.model.networks.denoiser import Adjustment
 from denoised.model.sampling.quality import Quality
 from denoised.model.sampling.spectrum import BandMix, spectrum_of
 from denoised.model.sampling.table import Table, tabulate
 
 log = logging.getLogger(__name__)
 
+STORED_DECIMALS = 5
 FILE_NAME = "calibration.json"
 SHIPPED = Path(__file__).with_name("calibrations")
 
@@ -27,38 +30,57 @@ class Mix(BaseModel):
     gains: list[list[float]]
     offset: list[list[list[float]]]
 
+    @classmethod
+    def of(cls, mix: BandMix) -> "Mix":
+        gains, offset = (each.double().round(decimals=STORED_DECIMALS).tolist() for each in (mix.gains, mix.offset))
+        return cls(gains=gains, offset=offset)
 
-class Fit(BaseModel):
-    """One step count: its table, and how it and the general solver did on seeds that were not fitted."""
+
+class Numbers(BaseModel):
+    """All that decides a fitted table's pictures."""
+
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     timesteps: list[float]
     mixes: list[Mix]
-    quality: Quality
-    general: Quality
+    adjustments: list[bytes] = []  # A tuned table has one for each step, in fp16.
+
+    @classmethod
+    def of(cls, table: Table) -> "Numbers":
+        adjustments = [each.columns.detach().cpu().numpy().astype("<f2").tobytes() for each in table.adjustments]
+        return cls(timesteps=table.timesteps.tolist(), mixes=list(map(Mix.of, table.mixes)), adjustments=adjustments)
 
     @property
-    def numbers(self) -> tuple[list[float], list[tuple[list, list]]]:
-        """All that decides its pictures."""
-        return self.timesteps, [(mix.gains, mix.offset) for mix in self.mixes]
+    def numbers(self) -> tuple:
+        return self.timesteps, [(mix.gains, mix.offset) for mix in self.mixes], *self.adjustments
 
     @property
     def id(self) -> str:
         return hashlib.sha256(repr(self.numbers).encode()).hexdigest()[:12]
 
-    @property
-    def wins(self) -> bool:
-        return self.quality.fidelity > self.general.fidelity
-
     def table(self, checkpoint: Checkpoint) -> Table:
         spectrum = spectrum_of(checkpoint.state_shape, checkpoint.device)
         mixes = [BandMix(spectrum, torch.tensor(mix.gains), torch.tensor(mix.offset)) for mix in self.mixes]
-        return fitted_table(checkpoint, self.timesteps, mixes)
+        columns = (torch.from_numpy(np.frombuffer(each, "<f2").astype(np.float32)) for each in self.adjustments)
+        adjustments = [Adjustment(each.to(checkpoint.device)) for each in columns]
+        return fitted_table(checkpoint, self.timesteps, mixes, adjustments)
+
+
+class Fit(Numbers):
+    """One step count: its table, and how it and the general solver did on seeds that were not fitted."""
+
+    quality: Quality
+    general: Quality
+
+    @property
+    def wins(self) -> bool:
+        return self.quality.fidelity > self.general.fidelity
 
 
 class Calibration(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
-    format: Literal[1, 2] = 2
+    format: Literal[1, 2, 3] = 3  # 3 has tuned tables.
     fingerprint: str
     guidance: float
     default_steps: int | None  # None where no fitted table is good enough to be the default.
@@ -75,9 +97,15 @@ class Calibration(BaseModel):
         return self.model_copy(update={"made_at": max(time.time(), newest + 1), "earlier": history})
 
 
-def fitted_table(checkpoint: Checkpoint, timesteps: list[float], mixes: list[BandMix]) -> Table:
+def fitted_table(
+    checkpoint: Checkpoint, timesteps: list[float], mixes: Sequence[BandMix], adjustments: Sequence[Adjustment] = ()
+) -> Table:
     plain = tabulate(checkpoint.schedule, np.array(timesteps), np.zeros(len(timesteps)))
-    return Table(plain.timesteps, plain.columns, plain.estimates, tuple(mixes))
+    return Table(plain.timesteps, plain.columns, plain.estimates, tuple(mixes), tuple(adjustments))
+
+
+def has_tuned_table(checkpoint: Checkpoint) -> bool:
+    return any(fit.adjustments for calibration in history(checkpoint) for fit in calibration.fits.values())
 
 
 def cached_path(checkpoint: Checkpoint) -> Path:

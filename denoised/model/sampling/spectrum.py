@@ -38,6 +38,10 @@ class Spectrum:
     def images(self, spectra: Tensor) -> Tensor:
         return _transform(spectra, self._tile, self._channels.T, self._rows.T, self._columns.T)
 
+    def band_sums(self, values: Tensor) -> Tensor:
+        """(C, H, W, ...) -> (bands, ...)."""
+        return values.new_zeros(self.bands, *values.shape[3:]).index_add_(0, self.band.flatten(), values.flatten(0, 2))
+
 
 class BandMix:
     """`gains` (terms, bands) weigh the starting noise and each estimate of x₀ so far, oldest first."""

@@ -76,7 +76,7 @@ def _predict(denoiser: Denoiser, batch: Batch) -> tuple[Tensor, Tensor]:
     guided = Subset([row.recipe.is_guided for row in rows], x.device)
     evaluated = [(row, row.condition) for row in rows] + [(row, row.recipe.unconditional) for row in guided.of(rows)]
     timesteps = [row.recipe.table.timesteps[row.step] for row, _ in evaluated]
-    conditions = [condition for _, condition in evaluated]
+    conditions = [row.recipe.table.condition(row.step, condition) for row, condition in evaluated]
     outputs = denoiser(torch.cat([x, guided.take(x)]) if guided else x, timesteps, conditions)
     output, variance = outputs[: len(rows), :channels], outputs[: len(rows), channels:]
     if guided:

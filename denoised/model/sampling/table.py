@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from denoised.model.diffusion.schedule import Floats, Schedule
+from denoised.model.networks.denoiser import Adjusted, Adjustment, Condition
 from denoised.model.sampling.spectrum import BandMix, StackedMixes
 
 
@@ -40,6 +41,7 @@ class Table:
     estimates: NDArray[np.float32]  # (steps, depth)
     # A fitted table mixes by frequency band instead: once before the first evaluation, then after each.
     mixes: tuple[BandMix, ...] = field(default=(), repr=False)
+    adjustments: tuple[Adjustment, ...] = field(default=(), repr=False)  # A tuned table has one for each step.
     start_scale: float = 1.0  # Of the starting noise.
 
     def __len__(self) -> int:
@@ -58,6 +60,9 @@ class Table:
     @cached_property
     def stacked_mixes(self) -> StackedMixes:
         return StackedMixes(self.mixes)
+
+    def condition(self, step: int, condition: Condition) -> Condition:
+        return Adjusted(condition, self.adjustments[step]) if self.adjustments else condition
 
 
 def tabulate(

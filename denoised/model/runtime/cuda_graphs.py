@@ -1,0 +1,63 @@
+"""A network's kernels on a GPU: compiled where that is possible, captured once, and replayed in one launch."""
+
+import os
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor, nn
+
+from denoised.files import cache_dir
+from denoised.model.memory_errors import is_out_of_memory
+from denoised.model.runtime.compiled_library import CompileError
+from denoised.model.runtime.tiles import Program
+
+MOST_COMPILED_SHAPES = 256  # torch counts every model's tiles together, and by default stops at eight.
+
+
+class CudaGraph:
+    def __init__(self, program: Program, x: Tensor, condition: Tensor, pool: "torch.cuda._POOL_HANDLE") -> None:
+        self._program = program  # The graph reads its weights.
+        self._x, self._condition = x.clone(), condition.clone()
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):  # Libraries allocate on first use, which a capture cannot hold.
+            for _ in range(3):
+                program(self._x, self._condition)
+        torch.cuda.current_stream().wait_stream(side)
+        self._graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(self._graph, pool=pool):
+            self._output = program(self._x, self._condition)
+
+    def __call__(self, x: Tensor, condition: Tensor) -> Tensor:
+        self._x.copy_(x)
+        self._condition.copy_(condition)
+        self._graph.replay()
+        return self._output.clone()  # The next graph of its pool may overwrite it.
+
+
+def graphs(
+    program: Program, sizes: Iterable[int], example: Callable[[int], tuple[Tensor, Tensor]]
+) -> dict[int, Program]:
+    """One for each number of rows. The largest comes first, so that the others fit in its memory."""
+    pool = torch.cuda.graph_pool_handle()
+    return {size: CudaGraph(program, *example(size), pool) for size in sorted(sizes, reverse=True)}
+
+
+def compiled(network: nn.Module) -> Program:
+    """It compiles when it is first called with each shape, and raises CompileError if that fails."""
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(
+        cache_dir() / "gpu-kernels"
+    )  # torch's own does not outlast a container.
+    torch.compiler.config.recompile_limit = MOST_COMPILED_SHAPES
+    # Otherwise the compiler chooses among kernels by timing them, and they round differently.
+    program = torch.compile(network, fullgraph=True, dynamic=False, options={"deterministic": True})
+
+    def call(x: Tensor, condition: Tensor) -> Tensor:
+        try:
+            return program(x, condition)
+        except Exception as error:  # torch, Triton and the C compiler have no kind of error in common.
+            if is_out_of_memory(error):
+                raise
+            raise CompileError(f"the compiler failed: {error!s:.400}") from error
+
+    return call
