@@ -1,13 +1,17 @@
 """A diffusers network as OpenVINO runs it."""
 
 import sys
+from functools import cache
 
 import torch
 
 # OpenVINO and NNCF report their use over the network if they can import this.
 sys.modules["openvino_telemetry"] = None
 
+import nncf  # noqa: E402
 import openvino  # noqa: E402
+
+from benchmarks.reference import unipc_karras  # noqa: E402
 
 
 class _Traceable(torch.nn.Module):
@@ -23,6 +27,36 @@ def converted(network, call, *example):
     """`call(network, *inputs)` at the shapes of the example."""
     shapes = [tuple(each.shape) for each in example]
     return openvino.convert_model(_Traceable(network, call).eval(), example_input=example, input=shapes)
+
+
+def pixel_unet(unet, in_int8):
+    """(x, timestep) -> ε for the default architecture, compiled once for each number of rows."""
+    model = converted(unet, lambda unet, x, t: unet(x, t).sample, torch.zeros(1, 3, 32, 32), torch.zeros(1))
+    if in_int8:
+        model = nncf.quantize(
+            model, nncf.Dataset(_inputs_in_sampling(compiled(model))), preset=nncf.QuantizationPreset.MIXED
+        )
+
+    @cache
+    def for_rows(rows):
+        sized = model.clone()
+        sized.reshape({0: [rows, 3, 32, 32], 1: [1]})
+        return compiled(sized)
+
+    return lambda x, timestep: for_rows(len(x))(x, timestep.float().reshape(1))
+
+
+def _inputs_in_sampling(network):
+    """What NNCF takes the ranges of activations from."""
+    seen = []
+
+    def evaluate(x, timestep):
+        seen.append(inputs := (x, timestep.float().reshape(1)))
+        return network(*inputs)
+
+    for seed in range(1000, 1008):
+        unipc_karras(evaluate, [seed], 12)
+    return [[each.numpy() for each in inputs] for inputs in seen]
 
 
 def compiled(model):

@@ -1,6 +1,7 @@
 """The servers to beat. Each answers POST /v1/generate {n, seed, steps} with a PNG."""
 
 import sys
+from functools import partial
 
 import litserve
 import numpy as np
@@ -9,6 +10,7 @@ import uvicorn
 from diffusers import UNet2DModel
 from fastapi import FastAPI, Response
 
+from benchmarks.openvino_peer import pixel_unet
 from benchmarks.reference import unipc_karras
 from benchmarks.unet import tuned_diffusers
 from denoised.model import checkpoints
@@ -42,12 +44,23 @@ def run_stock(port):
     uvicorn.run(app, port=port, log_level="warning")
 
 
-class Tuned(litserve.LitAPI):
-    """diffusers in bf16, channels-last and compiled, behind LitServe's dynamic batching."""
+NETWORKS = {
+    "tuned": partial(tuned_diffusers, dtype=torch.bfloat16, compiled=True),
+    "openvino-bf16": partial(pixel_unet, in_int8=False),
+    "openvino-int8": partial(pixel_unet, in_int8=True),
+}
+
+
+class Batching(litserve.LitAPI):
+    """One of the networks behind LitServe's dynamic batching."""
+
+    def __init__(self, name):
+        super().__init__(max_batch_size=BATCH, batch_timeout=0.01, api_path="/v1/generate")
+        self.name = name
 
     def setup(self, device):
         devices.prepare(torch.device("cpu"))  # The same allocator settings as ours.
-        self.unet = tuned_diffusers(load_unet(), torch.bfloat16, compiled=True)
+        self.unet = NETWORKS[self.name](load_unet())
         for rows in (1, BATCH):
             self.predict([{"n": rows, "seed": 0, "steps": 2}])
 
@@ -69,11 +82,14 @@ class Tuned(litserve.LitAPI):
         return answer(pixels)
 
 
-def run_tuned(port):
-    api = Tuned(max_batch_size=BATCH, batch_timeout=0.01, api_path="/v1/generate")
-    server = litserve.LitServer(api, accelerator="cpu", timeout=False)
+def run_batching(name, port):
+    server = litserve.LitServer(Batching(name), accelerator="cpu", timeout=False)
     server.run(host="127.0.0.1", port=port, log_level="warning", generate_client_file=False)
 
 
 if __name__ == "__main__":
-    {"stock": run_stock, "tuned": run_tuned}[sys.argv[1]](int(sys.argv[2]))
+    peer, port = sys.argv[1], int(sys.argv[2])
+    if peer == "stock":
+        run_stock(port)
+    else:
+        run_batching(peer, port)

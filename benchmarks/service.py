@@ -1,4 +1,4 @@
-"""This service beside a stock and a tuned diffusers server, over HTTP and at equal fidelity."""
+"""This service beside servers of diffusers and OpenVINO, over HTTP and at equal fidelity."""
 
 import sys
 import tempfile
@@ -16,6 +16,7 @@ from tests.deployment import DENOISED, Client, Deployment, environment, eventual
 
 SECONDS = 15
 LONG_JOB = 64
+MOST_STEPS = 20
 
 
 def fidelity(model, client, **fields):
@@ -27,7 +28,10 @@ def fidelity(model, client, **fields):
 
 
 def fewest_steps(model, client, target, guess):
+    """And the fidelity that they reach. If no count reaches the target, the guess."""
     reached = {guess: fidelity(model, client, steps=guess)}
+    if reached[guess] < target and fidelity(model, client, steps=MOST_STEPS) < target:
+        return guess, reached[guess]
     direction = -1 if reached[guess] >= target else 1
     while (reached[guess] >= target) == (direction < 0):
         guess += direction
@@ -72,8 +76,9 @@ def main():
     model = checkpoints.load(DEFAULT_MODEL)
     servers = {"denoised": run_server("denoised", model)}
     target, ours = servers["denoised"][1:]
-    servers["tuned"] = run_server("tuned", model, target, guess=14)
-    servers["stock"] = run_server("stock", model, target, guess=servers["tuned"][0])
+    servers["tuned"] = run_server("tuned", model, target, guess=12)
+    for name in ("openvino-bf16", "openvino-int8", "stock"):
+        servers[name] = run_server(name, model, target, guess=servers["tuned"][0])
     print("| Server | Steps | Fidelity | Scenario | Images/s | p50, s | p99, s | Our throughput | Our p99 |")
     for name, (steps, reached, results) in servers.items():
         for scenario, (rate, p50, p99) in results.items():

@@ -1,4 +1,4 @@
-"""One U-Net evaluation beside diffusers', on a GPU if there is one. It needs no download, Redis or install."""
+"""One U-Net evaluation beside its peers, on a GPU if there is one. It needs no download, Redis or install."""
 
 import argparse
 import copy
@@ -13,8 +13,9 @@ from diffusers import DDPMPipeline
 from benchmarks.timing import median_seconds
 from denoised.model import checkpoints
 from denoised.model.checkpoints.random_weights import random_checkpoint
+from denoised.model.loading import runner_for
 from denoised.model.runtime import devices
-from denoised.model.runtime.runner import ModelRunner
+from denoised.settings import Settings
 
 GFLOP = 12.1
 
@@ -42,13 +43,19 @@ def main():
         checkpoints.save(random_checkpoint(), Path(folder))
         model = checkpoints.load(options.model or folder)
         stock = DDPMPipeline.from_pretrained(model.folder).unet.to(device)
-    ours = ModelRunner(model, device, options.precision)
+    ours = runner_for(model, device, Settings(precision=options.precision))
     on_gpu = device.type == "cuda"
     theirs = {"diffusers fp32": lambda x, t: stock(x, t).sample}
     if ours.precision != "fp32":
         half = "fp16" if on_gpu else "bf16"
         theirs[f"diffusers {half}"] = tuned_diffusers(stock, devices.DTYPES[half], compiled=False)
         theirs[f"diffusers {half} compiled"] = tuned_diffusers(stock, devices.DTYPES[half], compiled=True)
+    if ours.precision == "bf16" and not on_gpu:
+        from benchmarks.openvino_peer import pixel_unet  # A GPU's host need not have it.
+
+        theirs |= {"OpenVINO bf16": pixel_unet(stock, in_int8=False), "OpenVINO int8": pixel_unet(stock, in_int8=True)}
+        in_int8 = runner_for(model, device, Settings(precision="int8"))
+        theirs[f"denoised {in_int8.precision}"] = lambda x, t: in_int8(x, [int(t)] * len(x), [0] * len(x))
     matrix = torch.randn(8192 if on_gpu else 2048, 8192 if on_gpu else 2048).to(device, devices.DTYPES[ours.precision])
 
     print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: denoised is {ours.form} {ours.precision}")

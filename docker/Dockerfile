@@ -18,7 +18,7 @@ WORKDIR /home/denoised
 CMD ["denoised", "api"]
 
 FROM base AS worker
-# g++ compiles the U-Net on a host with no GPU. torch's CUDA builds bring their own CUDA libraries.
+# g++ compiles the U-Net for a CPU, and Triton's launchers for a GPU. torch's CUDA builds bring their own CUDA libraries.
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ && rm -r /var/lib/apt/lists
 COPY constraints.txt ./
 # Where torch comes from, such as https://download.pytorch.org/whl/cpu. Empty means pip's ordinary index.

@@ -4,6 +4,7 @@ Nothing here imports torch at the top: it reads OMP_NUM_THREADS once, when it is
 """
 
 import gc
+import itertools
 import json
 import os
 import subprocess
@@ -69,6 +70,17 @@ def pytest_runtest_protocol(item):
         if not item.get_closest_marker("processes"):
             patch.setattr(subprocess.Popen, "__init__", start_unless_ours)
         return (yield)
+
+
+@pytest.fixture
+def steps_a_minute(monkeypatch, tmp_path):
+    """Time passes only as the tuner reads it, so that a slow machine gets as far as a fast one."""
+
+    def set_clock(steps):
+        monkeypatch.setattr("denoised.model.calibration.tuning.monotonic", itertools.count(step=60 / steps).__next__)
+
+    monkeypatch.setenv("DENOISED_CACHE_DIR", str(tmp_path / "cache"))
+    return set_clock
 
 
 @pytest.fixture(scope="session")

@@ -197,6 +197,19 @@ def test_training_resumes_exactly(data, tmp_path):
     torch.testing.assert_close(state_of(tmp_path / "broken"), state_of(tmp_path / "unbroken"), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize(
+    ("fault", "warning"), [(None, None), ("error", "ptxas is missing"), ("lost gradient", "gradients are wrong")]
+)
+def test_training_is_compiled_unless_that_fails_or_gives_wrong_gradients(data, tmp_path, monkeypatch, fault, warning):
+    monkeypatch.setattr("denoised.model.runtime.compiler.can_compile_in_process", lambda device: True)
+    if fault == "lost gradient":
+        monkeypatch.setattr("denoised.model.networks.fusion._Stored.backward", lambda _, gradient: 0 * gradient)
+    machine = Machine(compile_error="ptxas is missing" if fault == "error" else None)
+    log = succeed("train", data, "--out", tmp_path, "--steps", 1, "--batch", 2, "--width", 32, machine=machine).stderr
+    assert json.loads((tmp_path / "training/plan.json").read_text())["compiled"] == (not fault)
+    assert warning in log if fault else "uncompiled" not in log
+
+
 def test_training_in_bf16_goes_on_in_fp32_on_a_card_without_it(data, tmp_path):
     """The simulator takes any product in bf16 on this card as a breach."""
     arguments = ["train", data, "--out", tmp_path, "--steps", 2, "--precision", "bf16", *SMALL]

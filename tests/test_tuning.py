@@ -1,6 +1,5 @@
 """`denoised calibrate --minutes`: tuning a table by gradient."""
 
-import itertools
 import json
 import shutil
 
@@ -19,17 +18,6 @@ from tests import commands, models, simulated_cuda
 pytestmark = pytest.mark.lengthy
 
 TUNE = ["--steps", 2, "--images", 16, "--minutes", 1]
-
-
-@pytest.fixture
-def steps_a_minute(monkeypatch, tmp_path):
-    """Time passes only as the tuner reads it, so that a slow machine gets as far as a fast one."""
-
-    def set_clock(steps):
-        monkeypatch.setattr(tuning, "monotonic", itertools.count(step=60 / steps).__next__)
-
-    monkeypatch.setenv("DENOISED_CACHE_DIR", str(tmp_path / "cache"))
-    return set_clock
 
 
 def calibrate(folder, *flags, call=commands.call):
@@ -70,7 +58,7 @@ def test_an_interrupted_tuning_goes_on_where_it_was_saved(tiny, tmp_path, steps_
     monkeypatch.setattr(tuning.Tuner, "_step", step)
     assert commands.call("calibrate", folder, *TUNE).returncode != 0
     assert not (folder / "calibration.json").exists()
-    monkeypatch.delattr("denoised.model.calibration.run.Fitter")  # The fit is not made again.
+    monkeypatch.delattr("denoised.model.calibration.stages.Fitter")  # The fit is not made again.
     assert list(calibrate(folder, *TUNE).fits) == [2]
     assert taken[8:] == pytest.approx([0.7, 0.6, 0.6, 0.7, 0.8, 0.9])
 
@@ -95,8 +83,8 @@ def test_every_form_heeds_an_adjustment(pets, for_compiler):
     unet = checkpoints.load(str(pets)).unet
     unet.modulate_norms()
     torch.manual_seed(0)
-    x, usual = torch.randn(1, 1, 8, 12), columns_of(unet, 500, 1)[None]
+    x, usual = torch.randn(1, 1, 8, 12), columns_of(unet, [500], [1])
     added = torch.cat([torch.zeros(unet.time_columns), 0.2 * torch.randn(unet.norm_columns)])
-    adjusted = columns_of(unet, 500, Adjusted(1, Adjustment(added)))[None]
+    adjusted = columns_of(unet, [500], [Adjusted(1, Adjustment(added))])
     assert (unet(x, adjusted) - unet(x, usual)).abs().mean() > 0.01
     torch.testing.assert_close(fused(unet, x.dtype, for_compiler)(x, adjusted), unet(x, adjusted), atol=1e-4, rtol=1e-4)

@@ -25,6 +25,7 @@ for command in (
     serving.webhooks,
     generating.generate,
     modelling.calibrate,
+    modelling.distill,
     modelling.train,
     modelling.evaluate,
     doctor.doctor,

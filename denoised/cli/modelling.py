@@ -1,4 +1,4 @@
-"""`denoised calibrate`, `train` and `evaluate`."""
+"""`denoised calibrate`, `distill`, `train` and `evaluate`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
@@ -33,19 +33,38 @@ def calibrate(
     """Fit the few-step sampler for a model. It needs no data."""
     from denoised.cli.reports import print_calibration
     from denoised.model.calibration import run
+    from denoised.model.calibration.tuning import Budget
     from denoised.model.loading import load_runner, pipeline_for
     from denoised.settings import parse_model, read_settings
 
     source, settings = parse_model(model).source, read_settings()
     runner = load_runner(source, settings, for_tuning=bool(minutes))
-    pipeline, budget = pipeline_for(runner), None
-    if minutes:
-        is_long = minutes >= run.COMPILE_FROM_MINUTES
-        budget = run.Budget(60 * minutes, may_compile=is_long and runner.form == "compiled")
+    pipeline, budget = pipeline_for(runner), Budget.of(minutes, runner) if minutes else None
     path = out or run.default_path(source, pipeline.checkpoint)
     step_counts = sorted(set(steps or (run.TUNED_STEP_COUNTS if budget else run.STEP_COUNTS)))
     result = run.calibrate(pipeline, step_counts, images, path, budget)
     print_calibration(result, path, pipeline.checkpoint.metadata.sampler, pipeline.samplers.flow_is_safe)
+
+
+def distill(
+    model: Model,
+    out: Annotated[Path, typer.Option("--out", "-o", help="The new model's folder.")],
+    steps: Annotated[int, typer.Option(min=1, max=8, help="Evaluations for a picture.")] = 4,
+    minutes: Annotated[float, typer.Option(min=0.01, help="For tuning; fitting and checking come on top.")] = 15,
+) -> None:
+    """Make a model that draws the same pictures in a few evaluations. It needs no data."""
+    from denoised.cli.reports import print_distilling
+    from denoised.model import checkpoints
+    from denoised.model.calibration.tuning import Budget
+    from denoised.model.loading import pipeline_for, runner_for
+    from denoised.model.runtime import devices
+    from denoised.settings import parse_model, read_settings
+    from denoised.training import distilling
+
+    settings, checkpoint = read_settings(), checkpoints.load(parse_model(model).source)
+    distilling.check_arguments(checkpoint, out)  # Before the minutes that compiling takes.
+    runner = runner_for(checkpoint, devices.visible(settings.device)[0], settings, for_tuning=True)
+    print_distilling(distilling.distil(pipeline_for(runner), steps, out, Budget.of(minutes, runner)), out)
 
 
 def train(

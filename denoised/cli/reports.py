@@ -1,5 +1,6 @@
 """Results as people read them in a terminal."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -8,18 +9,11 @@ from rich.table import Table
 
 if TYPE_CHECKING:
     from denoised.evaluation.run import Evaluation
-    from denoised.model.sampling.fitted import Calibration
+    from denoised.model.sampling.fitted import Calibration, Fit
 
 
 def print_calibration(calibration: "Calibration", path: Path, own_sampler: str | None, flow_is_safe: bool) -> None:
-    from denoised.model.sampling.samplers import FLOW_SAMPLER
-
-    table = Table("steps", "sampler", "fidelity, dB", "worst of 32", "detail", title="On seeds that were not fitted")
-    for steps, fit in calibration.fits.items():
-        for name, quality in (("fitted", fit.quality), (FLOW_SAMPLER, fit.general)):
-            table.add_row(str(steps), name, f"{quality.fidelity:.1f}", f"{quality.worst:.1f}", f"{quality.detail:.2f}")
-        table.add_section()
-    Console().print(table)
+    _print_fits(calibration.fits.values())
     if not flow_is_safe:
         print(
             "The default stays as it is: these tables follow the model's flow, which ends in noise for some seeds."
@@ -36,6 +30,23 @@ def print_calibration(calibration: "Calibration", path: Path, own_sampler: str |
     else:
         print("No step count is good enough to be the default; those that beat unipc are used when asked for.")
     print(f"Saved to {path}. Workers read it when they start.")
+
+
+def print_distilling(fit: "Fit", out: Path) -> None:
+    _print_fits([fit])
+    print(f"Serve it with: denoised serve --model {out}")
+
+
+def _print_fits(fits: Iterable["Fit"]) -> None:
+    from denoised.model.sampling.samplers import FLOW_SAMPLER
+
+    table = Table("steps", "sampler", "fidelity, dB", "worst of 32", "detail", title="On seeds that were not fitted")
+    for fit in fits:
+        for name, quality in (("fitted", fit.quality), (FLOW_SAMPLER, fit.general)):
+            figures = f"{quality.fidelity:.1f}", f"{quality.worst:.1f}", f"{quality.detail:.2f}"
+            table.add_row(str(len(fit.timesteps)), name, *figures)
+        table.add_section()
+    Console().print(table)
 
 
 def print_evaluation(evaluation: "Evaluation") -> None:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from denoised.model.networks.unet import UNet
 from denoised.model.networks.unet_config import Architecture
-from denoised.training.trainer import Conditioned
+from denoised.training.network import Conditioned
 
 # For what is not counted: the backward pass's own tensors, the libraries' workspaces, and fragmentation.
 # A CPU run has been seen to take 1.47 times the count.

@@ -12,6 +12,7 @@ MUON_RATE_FACTOR = 2
 
 class Optimiser:
     def __init__(self, unet: UNet) -> None:
+        self._weights = list(unet.named_parameters())
         convolutions = [module for module in unet.modules() if isinstance(module, nn.Conv2d)]
         kernels = [conv.weight for conv in convolutions if conv not in (unet.conv_in, unet.conv_out)]
         self._matrices = {kernel: _as_matrix(kernel.detach()) for kernel in kernels}
@@ -28,8 +29,23 @@ class Optimiser:
         self._adam.step()
         self._muon.step(learning_rate * MUON_RATE_FACTOR)
 
-    def state_of(self, weight: nn.Parameter) -> dict[str, Tensor]:
-        """The optimiser's own dictionary, to be saved or filled."""
+    def state(self) -> dict[str, Tensor]:
+        """Named `part/weight`."""
+        return {
+            f"{part}/{name}": tensor
+            for name, weight in self._weights
+            for part, tensor in self._state_of(weight).items()
+        }
+
+    def restore(self, tensors: dict[str, Tensor]) -> None:
+        for name, weight in self._weights:
+            for part in ("step", "exp_avg", "exp_avg_sq", "momentum_buffer"):
+                if (saved := tensors.get(f"{part}/{name}")) is not None:
+                    # Fused Adam reads its moments in the weight's own memory layout.
+                    like = weight if saved.shape == weight.shape else saved
+                    self._state_of(weight)[part] = torch.empty_like(like, device=weight.device).copy_(saved)
+
+    def _state_of(self, weight: nn.Parameter) -> dict[str, Tensor]:
         return self._muon.state[self._matrices[weight]] if weight in self._matrices else self._adam.state[weight]
 
 

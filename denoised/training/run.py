@@ -21,6 +21,7 @@ from denoised.model.runtime import compiler
 from denoised.settings import Settings
 from denoised.training import processes
 from denoised.training.batch import settle_batch
+from denoised.training.network import compiles_correctly
 from denoised.training.plan import Flags, Plan, make_plan
 from denoised.training.run_folder import RunFolder
 from denoised.training.trainer import Trainer
@@ -70,7 +71,7 @@ def _prepare(data: Path, folder: RunFolder, flags: Flags, device: torch.device, 
     if plan:
         plan.check_against(flags)
         flags = plan.flags
-    can_compile = may_compile and device.type == "cpu" and compiler.can_compile_in_process(device)
+    can_compile = may_compile and compiler.can_compile_in_process(device)
     base = checkpoints.load(flags.init) if flags.init and not plan else None
     if base and (base.autoencoder or base.schedule.score_network):
         raise UserError(f"--init {flags.init}: training a latent or NCSN++ model is not implemented")
@@ -86,6 +87,12 @@ def _prepare(data: Path, folder: RunFolder, flags: Flags, device: torch.device, 
             f"{data} is not the data that this run began with; choose another --out, with --init {folder.path}"
         )
     plan = settle_batch(plan, device, may_lower=flags.batch is None)
+    if plan.compiled and can_compile and device.type == "cuda":
+        own_batch = plan.flags.batch // processes.count()
+        is_correct = compiles_correctly(plan.architecture, own_batch, device, plan.uses_bf16(device))
+        can_compile = all(processes.from_each(is_correct))
+    if not folder.has_state:
+        plan = plan.model_copy(update={"compiled": plan.compiled and can_compile})
     if processes.leads():
         folder.write_plan(plan)
     if plan.compiled and not can_compile:

@@ -5,8 +5,6 @@ A step's randomness depends on the seed and its number alone, so a resumed run r
 
 import copy
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from functools import lru_cache
 
 import numpy as np
@@ -17,10 +15,10 @@ from torch.nn.parallel import DistributedDataParallel
 from denoised.data.dataset import Dataset
 from denoised.errors import UserError
 from denoised.model.checkpoints import Checkpoint
-from denoised.model.networks.fusion import fold_norms
 from denoised.model.networks.layers import Resnet
 from denoised.model.networks.unet import UNet
 from denoised.training import objective
+from denoised.training.network import Conditioned, repeatable
 from denoised.training.optimiser import Optimiser
 from denoised.training.plan import Plan
 
@@ -28,22 +26,6 @@ LABEL_DROPOUT = 0.1
 WARM_UP_STEPS = 50
 DECAY_FROM_STEP = 500  # Then as 1/√step, which needs no knowledge of when the run will end.
 AVERAGE_POWER = 6  # Step t weighs t⁶ in the average, so it spans the last fifth or so of any run.
-
-
-class Conditioned(nn.Module):
-    """All of the U-Net in one call, which is what DDP must wrap."""
-
-    def __init__(self, unet: UNet, bf16: bool, compiled: bool) -> None:
-        super().__init__()
-        self.unet, self.bf16 = unet, bf16
-        if compiled:
-            fold_norms(unet, unet)
-        self.denoise = torch.compile(unet.forward, dynamic=False) if compiled else unet.forward
-
-    def forward(self, x: Tensor, timesteps: Tensor, labels: Tensor) -> Tensor:
-        condition = self.unet.condition(timesteps, labels)
-        with torch.autocast(x.device.type, torch.bfloat16, enabled=self.bf16):
-            return self.denoise(x.contiguous(memory_format=torch.channels_last), condition)
 
 
 class Trainer:
@@ -73,7 +55,7 @@ class Trainer:
         return Checkpoint(self.average, self.plan.schedule, self.plan.metadata)
 
     def step(self) -> None:
-        with _deterministic_algorithms() if self.device.type == "cuda" else nullcontext():
+        with repeatable(self.device):
             self._step()
 
     def _step(self) -> None:
@@ -95,23 +77,18 @@ class Trainer:
         self.losses.append(loss.item())
 
     def state(self) -> dict[str, Tensor]:
-        tensors = {"losses": torch.tensor(self.losses)}
+        tensors = {"losses": torch.tensor(self.losses), **self.optimiser.state()}
         for (name, weight), average in zip(self.unet.named_parameters(), self.average.parameters(), strict=True):
-            parts = {"weight": weight, "average": average, **self.optimiser.state_of(weight)}
-            tensors |= {f"{part}/{name}": tensor.detach().cpu().contiguous() for part, tensor in parts.items()}
-        return tensors
+            tensors |= {f"weight/{name}": weight, f"average/{name}": average}
+        return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
 
     @torch.no_grad()
     def restore(self, tensors: dict[str, Tensor]) -> None:
         self.losses = tensors["losses"].tolist()
+        self.optimiser.restore(tensors)
         for (name, weight), average in zip(self.unet.named_parameters(), self.average.parameters(), strict=True):
             weight.copy_(tensors[f"weight/{name}"])
             average.copy_(tensors[f"average/{name}"])
-            for part in ("step", "exp_avg", "exp_avg_sq", "momentum_buffer"):
-                if (saved := tensors.get(f"{part}/{name}")) is not None:
-                    # Fused Adam reads its moments in the weight's own memory layout.
-                    like = weight if saved.shape == weight.shape else saved
-                    self.optimiser.state_of(weight)[part] = torch.empty_like(like, device=self.device).copy_(saved)
 
     def _shuffle(self, epoch: int) -> np.ndarray:
         return np.random.default_rng([self.plan.flags.seed, 0, epoch]).permutation(len(self.dataset))
@@ -137,19 +114,6 @@ class Trainer:
             timesteps,
             noise,
         )
-
-
-@contextmanager
-def _deterministic_algorithms() -> Iterator[None]:
-    """Otherwise CUDA's attention sums its gradients in any order. `warn_only` would leave it so."""
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode("error")
-    # This mode would also fill each new tensor with NaN, at the cost of a pass over its memory.
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)
 
 
 @torch.no_grad()

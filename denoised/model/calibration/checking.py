@@ -33,19 +33,18 @@ class Checker:
         """What `progress` is told in checking a table of each count."""
         return len(self._seeds) * (len(teacher_table(self._schedule)) + 2 * sum(step_counts))
 
-    def check(self, numbers: Numbers) -> Fit:
-        own = numbers.table(self._pipeline.checkpoint)
-        general = general_table(self._schedule, FLOW_SAMPLER, len(own))
-        quality, of_general = (quality_of(self._draw(table), self._reference) for table in (own, general))
+    def check(self, numbers: Numbers, student: Pipeline) -> Fit:
+        own = self._draw(student, numbers.table(student.checkpoint))
+        general = self._draw(self._pipeline, general_table(self._schedule, FLOW_SAMPLER, len(numbers.timesteps)))
+        quality, of_general = (quality_of(pictures, self._reference) for pictures in (own, general))
         return Fit(**dict(numbers) | {"quality": quality, "general": of_general})
 
     @cached_property
     def _reference(self) -> Tensor:
-        return self._draw(teacher_table(self._schedule))
+        return self._draw(self._pipeline, teacher_table(self._schedule))
 
-    def _draw(self, table: Table) -> Tensor:
-        recipe = self._pipeline.recipe(table)
-        return torch.cat(list(self._pipeline.denoise(recipe, self._seeds, progress=self._progress)))
+    def _draw(self, pipeline: Pipeline, table: Table) -> Tensor:
+        return torch.cat(list(pipeline.denoise(pipeline.recipe(table), self._seeds, progress=self._progress)))
 
 
 def quality_of(pictures: Tensor, reference: Tensor) -> Quality:

@@ -32,6 +32,8 @@ def flow_is_safe(pipeline: Pipeline) -> bool:
     """The verdict is cached, since a large model on a CPU takes many seconds over it."""
     if pipeline.checkpoint.text_encoder:  # Those that load were trained for long, and trying one takes minutes.
         return True
+    if pipeline.checkpoint.metadata.distilled:  # Its original was tried, and its table was checked.
+        return True
     path = cache_dir() / "flow-checks" / f"{pipeline.checkpoint.fingerprint}-{VERSION}"
     with suppress(OSError):
         return path.read_text() == "safe"

@@ -1,6 +1,7 @@
 """What an unfinished tuning keeps in the cache, so that the same command goes on with it."""
 
 import shutil
+from typing import Literal
 
 from denoised.files import cache_dir, write_whole
 from denoised.model.checkpoints import Checkpoint
@@ -10,8 +11,8 @@ FORMAT = 1
 
 
 class SavedTuning:
-    def __init__(self, checkpoint: Checkpoint, steps: int) -> None:
-        name = f"{checkpoint.fingerprint}-{checkpoint.metadata.guidance:g}-{steps}-format{FORMAT}"
+    def __init__(self, kind: Literal["table", "weights"], checkpoint: Checkpoint, steps: int) -> None:
+        name = f"{kind}-{checkpoint.fingerprint}-{checkpoint.metadata.guidance:g}-{steps}-format{FORMAT}"
         self._folder = cache_dir() / "tuning" / name
         self._start_file, self.state_file = self._folder / "start.json", self._folder / "state.pt"
 

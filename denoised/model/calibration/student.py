@@ -10,13 +10,12 @@ from denoised.model.sampling.fitted import fitted_table
 from denoised.model.sampling.spectrum import BandMix, Spectrum
 from denoised.model.sampling.table import Column, Table
 
-# How far one step of Adam may move each kind of number.
-TIME_RATE, NORM_RATE, MIX_RATE = 0.006, 0.0015, 0.0005
+MIX_RATE = 0.0015  # How far one step of Adam may move a gain.
 FAINTEST_TERM = 0.1  # A difference between terms that is fainter than this counts as this strong.
 
 
 class Student(nn.Module):
-    """Its parameters are changes from the starting table, each in units of its own rate."""
+    """Its parameters are changes from the starting table. Those of the mixes are in units of their own rates."""
 
     def __init__(self, checkpoint: Checkpoint, start: Table, terms: Tensor) -> None:
         """`terms` (N, terms, C, H, W) are spectra of the noise and of each estimate, for some of its pictures."""
@@ -24,17 +23,14 @@ class Student(nn.Module):
         self._checkpoint, self._start, unet = checkpoint, start, checkpoint.unet
         # At high noise a change is carried much further, so it must be smaller.
         signal = torch.tensor([*start.columns[:, Column.A], 1], device=unet.device)
-        time_rates = torch.full((len(start), unet.time_columns), TIME_RATE, device=unet.device)
-        norm_rates = NORM_RATE * signal[:-1, None].sqrt().expand(-1, unet.norm_columns)
-        self._column_rates = F.pad(torch.cat([time_rates, norm_rates], dim=1), (0, unet.fixed_columns))
         self._mix_rates = MIX_RATE * signal
         self._whitenings = [_whitening(mix.spectrum, terms[:, : len(mix.gains)]) for mix in start.mixes]
-        self.columns = nn.Parameter(torch.zeros_like(self._column_rates))
+        self.columns = nn.Parameter(signal.new_zeros(len(start), unet.time_columns + unet.norm_columns))
         self.gains = nn.ParameterList(signal.new_zeros(mix.gains.shape) for mix in start.mixes)
         self.offsets = nn.ParameterList(signal.new_zeros(mix.offset.shape) for mix in start.mixes)
 
     def table(self) -> Table:
-        start, columns = self._start, self._column_rates * self.columns
+        start, columns = self._start, F.pad(self.columns, (0, self._checkpoint.unet.fixed_columns))
         if start.adjustments:
             columns = columns + torch.stack([adjustment.columns for adjustment in start.adjustments])
         mixes = [self._mix(step) for step in range(len(start.mixes))]

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from denoised.model.networks.unet import UNet
@@ -31,17 +32,18 @@ class Denoiser(Protocol):
         """What the network predicts for each noisy state of `x`, followed by any variance channels."""
 
 
-def columns_of(unet: UNet, timestep: float, condition: Condition) -> Tensor:
-    """One row of what the U-Net takes beside the state."""
-    if isinstance(condition, Adjusted):
-        return columns_of(unet, timestep, condition.condition) + condition.adjustment.columns
-    return unet.condition_of(upload(np.array([timestep], dtype=np.float32), unet.device), [condition])[0]
+def columns_of(unet: UNet, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
+    """What the U-Net takes beside the states. Either all the conditions are adjusted, or none is."""
+    if adjusted := [each for each in conditions if isinstance(each, Adjusted)]:
+        adjustments = torch.stack([each.adjustment.columns for each in adjusted])
+        return columns_of(unet, timesteps, [each.condition for each in adjusted]) + adjustments
+    return unet.condition_of(upload(np.array(timesteps, dtype=np.float32), unet.device), conditions)
 
 
 def plain(unet: UNet) -> Denoiser:
     """The U-Net as it is, untuned; gradients pass through it."""
 
     def denoise(x: Tensor, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
-        return unet(x, unet.condition_of(x.new_tensor(timesteps), conditions))
+        return unet(x, columns_of(unet, timesteps, conditions))
 
     return denoise

@@ -1,17 +1,11 @@
-"""A network's kernels on a GPU: compiled where that is possible, captured once, and replayed in one launch."""
+"""A network's kernels on a GPU: captured once, and replayed in one launch."""
 
-import os
 from collections.abc import Callable, Iterable
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from denoised.files import cache_dir
-from denoised.model.memory_errors import is_out_of_memory
-from denoised.model.runtime.compiled_library import CompileError
 from denoised.model.runtime.tiles import Program
-
-MOST_COMPILED_SHAPES = 256  # torch counts every model's tiles together, and by default stops at eight.
 
 
 class CudaGraph:
@@ -41,23 +35,3 @@ def graphs(
     """One for each number of rows. The largest comes first, so that the others fit in its memory."""
     pool = torch.cuda.graph_pool_handle()
     return {size: CudaGraph(program, *example(size), pool) for size in sorted(sizes, reverse=True)}
-
-
-def compiled(network: nn.Module) -> Program:
-    """It compiles when it is first called with each shape, and raises CompileError if that fails."""
-    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(
-        cache_dir() / "gpu-kernels"
-    )  # torch's own does not outlast a container.
-    torch.compiler.config.recompile_limit = MOST_COMPILED_SHAPES
-    # Otherwise the compiler chooses among kernels by timing them, and they round differently.
-    program = torch.compile(network, fullgraph=True, dynamic=False, options={"deterministic": True})
-
-    def call(x: Tensor, condition: Tensor) -> Tensor:
-        try:
-            return program(x, condition)
-        except Exception as error:  # torch, Triton and the C compiler have no kind of error in common.
-            if is_out_of_memory(error):
-                raise
-            raise CompileError(f"the compiler failed: {error!s:.400}") from error
-
-    return call

@@ -18,7 +18,7 @@ from denoised.model.networks.denoiser import Condition, columns_of
 from denoised.model.networks.fusion import WINOGRAD_FROM_HEIGHT, Tuned, fused
 from denoised.model.networks.kernels import Kernels
 from denoised.model.networks.text_unet import TextUNet
-from denoised.model.runtime import compiler, cuda_graphs, devices
+from denoised.model.runtime import compiler, cuda_graphs, devices, gpu_compiler
 from denoised.model.runtime.compiled_library import CompileError, Library
 from denoised.model.runtime.tiles import Program, Tiles, keeps_rows_apart, same_bits
 
@@ -54,7 +54,7 @@ class ModelRunner:
         cached = (
             CACHED_CONDITION_BYTES // (4 * (unet.time_columns + unet.norm_columns)) if unet.has_few_conditions else 0
         )
-        self._embedding = lru_cache(cached)(partial(columns_of, unet))
+        self._embedding = lru_cache(cached)(lambda timestep, condition: columns_of(unet, [timestep], [condition])[0])
         self._float_precision = devices.float_precision(precision, device)
         self._dtype = devices.DTYPES[self._float_precision]
         # A smaller tile might fit, but its kernels may round otherwise: a seed's bytes would depend on free memory.
@@ -163,7 +163,7 @@ class ModelRunner:
     def _compiled_graphs(self, rows: int) -> dict[int, Program]:
         log.warning("compiling for this GPU: some minutes the first time (DENOISED_COMPILE=false skips it)")
         self._tuned = self._tuned or fused(self._unet, self._dtype, for_compiler=True)
-        return self._graphs(cuda_graphs.compiled(self._tuned), rows)
+        return self._graphs(gpu_compiler.compiled(self._tuned), rows)
 
     def _graphs(self, program: Program, rows: int) -> dict[int, Program]:
         largest = rows * TILES_PER_BATCH if self.flop < LARGE_TILE_UP_TO_FLOP else rows

@@ -78,7 +78,10 @@ class SamplerSet:
     @property
     def general_sampler(self) -> str:
         """The default for requests that no fitted table serves."""
-        return self.checkpoint.metadata.sampler or (FLOW_SAMPLER if self._follows_flow_well else SAFE_SAMPLER)
+        metadata = self.checkpoint.metadata
+        return metadata.sampler or (
+            FLOW_SAMPLER if self._follows_flow_well and not metadata.distilled else SAFE_SAMPLER
+        )
 
     @property
     def _follows_flow_well(self) -> bool:

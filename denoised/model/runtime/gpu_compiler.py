@@ -1,0 +1,40 @@
+"""Compile a network for a GPU, in this process."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from denoised.files import cache_dir
+from denoised.model.memory_errors import is_out_of_memory
+from denoised.model.runtime.compiled_library import CompileError
+from denoised.model.runtime.tiles import Program
+
+MOST_COMPILED_SHAPES = 256  # torch counts every model's tiles together, and by default stops at eight.
+
+
+def compiled(network: Program) -> Program:
+    """It compiles when it is first called with each shape, and raises CompileError if that fails."""
+    # torch's own folder does not outlast a container.
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_dir() / "gpu-kernels")
+    torch.compiler.config.recompile_limit = MOST_COMPILED_SHAPES
+    # Otherwise the compiler chooses among kernels by timing them, and they round differently.
+    program = torch.compile(network, fullgraph=True, dynamic=False, options={"deterministic": True})
+
+    def call(x: Tensor, condition: Tensor) -> Tensor:
+        with explain_compile_errors():
+            return program(x, condition)
+
+    return call
+
+
+@contextmanager
+def explain_compile_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # torch, Triton and the C compiler have no kind of error in common.
+        if is_out_of_memory(error) or isinstance(error, CompileError):
+            raise
+        raise CompileError(f"the compiler failed: {error!s:.400}") from error
