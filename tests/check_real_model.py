@@ -5,10 +5,11 @@ import torch
 from diffusers import DDIMPipeline
 
 from denoised.model import checkpoints
+from denoised.model.loading import runner_for
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.sampling.quality import compare
 from denoised.model.sampling.sampler_set import SamplerSet
-from denoised.settings import DEFAULT_MODEL
+from denoised.settings import DEFAULT_MODEL, Settings
 from tests import models
 from tests.pictures import pixels
 from tests.test_network import CPU, draw
@@ -17,7 +18,7 @@ from tests.test_oracle import assert_same_picture, distance, seeded
 
 @pytest.fixture(scope="module")
 def tuned(real):
-    return ModelRunner(real, CPU)
+    return runner_for(real, CPU, Settings())
 
 
 def test_the_compiled_network_gives_a_row_the_same_bits_in_any_batch(tuned):
@@ -30,6 +31,7 @@ def test_the_compiled_network_gives_a_row_the_same_bits_in_any_batch(tuned):
 
 def test_the_default_samplers_follow_the_exact_solution(tuned):
     reference = draw(tuned, "dpmpp", 60, range(8))
+    assert compare(draw(tuned, "fitted", 4, range(8)), reference).fidelity > 32
     assert compare(draw(tuned, "fitted", 6, range(8)), reference).fidelity > 34
     assert compare(draw(tuned, "unipc", 15, range(8)), reference).fidelity > 39
 
@@ -47,11 +49,11 @@ def test_the_real_model_over_http(tuned, deployment):
     deployment.start_worker(DEFAULT_MODEL)
     client = deployment.start_api().client
     alone = client.ended(client.submit(seed=7))
-    assert (alone["request"]["sampler"], alone["request"]["steps"]) == ("fitted", 6)
+    assert (alone["request"]["sampler"], alone["request"]["steps"]) == ("fitted", 4)
     assert client.get("/v1/models").json()["models"][0]["unsafe_samplers"] == {}
     client.submit(n=2, sampler="ddpm", steps=20)
     assert client.draw(seed=4, n=8)[3] == client.pictures(alone)[0]
-    assert (pixels(client.pictures(alone)[0]) == draw(tuned, "fitted", 6, [7])[0]).all()
+    assert (pixels(client.pictures(alone)[0]) == draw(tuned, "fitted", 4, [7])[0]).all()
 
 
 def test_ddim_on_the_real_checkpoint(real):

@@ -35,6 +35,7 @@ def test_a_distilled_model_draws_its_originals_guided_pictures_unguided(pets, tm
     steps_a_minute(60)
     result = distil(pets, out := tmp_path / "quick", 2)
     assert result.returncode == 0 and f"denoised serve --model {out}" in result.stdout, result.stderr
+    assert out.stat().st_mode == pets.stat().st_mode
     original, student = denoised.load(pets), denoised.load(out)
     [image] = student.generate(label="chèvre")
     request = json.loads(image.info["denoised"])["request"]

@@ -145,6 +145,16 @@ def test_a_small_models_job_waits_for_one_turn_of_a_large_model():
     assert order[5:] == (["small"] * 7 + ["large"]) * 2
 
 
+def test_a_jobs_rows_stay_in_one_pool_however_many_sizes_are_drawn_beside_it(latent):
+    requests = [{"n": 3, "steps": 3, "width": 4 * count, "height": 4} for count in range(1, 8)]
+    engine, *jobs = engine_with(Pipeline.untuned(checkpoints.load(str(latent)), batch=9), *requests)
+    while engine.scheduler.tasks:
+        engine.turn()
+        assert all(len({row.x.pool for row in job.rows.values()}) <= 1 for job in jobs)
+    assert [len(job.decoded) for job in jobs] == [3] * 7
+    assert list(engine._pools) == [engine.pipeline.checkpoint.state_shape]  # The others' memory is free.
+
+
 def test_a_latent_model_takes_one_stage_in_a_turn(latent):
     engine, job = engine_with(Pipeline.untuned(checkpoints.load(str(latent))), {"n": 2, "steps": 1})
     stages = [(engine.turn(), job.images_left, len(job.decoded)) for _ in range(4)]

@@ -37,6 +37,8 @@ def test_tuning_improves_a_table_which_is_then_served_beside_the_one_it_replaces
     assert tuned.quality.fidelity > plain.quality.fidelity + 0.3 and tuned.timesteps == plain.timesteps
     assert not any((tmp_path / "cache/tuning").iterdir())
 
+    assert calibrate(folder, *TUNE[:4]).fits[2] == tuned  # A plain fit does not undo it.
+
     model = denoised.load(folder)
     *_, last = model.generate(**general | fitted)
     assert json.loads(last.info["denoised"])["request"]["table"] == tuned.id

@@ -19,11 +19,11 @@ class Decoded(NamedTuple):
 class Decoding(NamedTuple):
     """Pictures on their way from the device."""
 
-    planes: Download
+    download: Download
     bit_depth: int
 
     def result(self) -> Decoded:
-        values = self.planes.result()
+        values = self.download.result()
         return Decoded(to_pixels(values, self.bit_depth), np.isfinite(values).all(axis=(1, 2, 3)).tolist())
 
 

@@ -34,7 +34,8 @@ def runner_for(
         allowed = SAMPLERS[checkpoint.metadata.sampler or SAFE_SAMPLER].step_range(checkpoint.schedule)
         if not allowed.min <= steps <= allowed.max:
             raise UserError(f"the model's default steps={steps} must be from {allowed.min} to {allowed.max}")
-    if fitted.has_tuned_table(checkpoint) or (for_tuning and not checkpoint.autoencoder):
+    has_tuned_table = any(calibration.is_tuned for calibration in fitted.history(checkpoint))
+    if has_tuned_table or (for_tuning and not checkpoint.autoencoder):
         checkpoint.unet.modulate_norms()
     return ModelRunner(checkpoint, device, settings.precision, settings.compile)
 
@@ -44,4 +45,6 @@ def pipeline_for(runner: ModelRunner) -> Pipeline:
     pipeline = Pipeline(
         checkpoint, runner, SamplerSet(checkpoint), runner.batch, runner.precision, runner.signature, runner.kernels
     )
-    return replace(pipeline, samplers=SamplerSet(checkpoint, fitted.history(checkpoint), flow_is_safe(pipeline)))
+    # A first tuning may have ended while the runner was compiling. It is served from the next start.
+    calibrations = [each for each in fitted.history(checkpoint) if checkpoint.unet.norm_columns or not each.is_tuned]
+    return replace(pipeline, samplers=SamplerSet(checkpoint, calibrations, flow_is_safe(pipeline)))

@@ -28,10 +28,11 @@ class Encoder:
             process.stdin.flush()
             return pickle.load(process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError, MemoryError) as error:
-            process.kill()
             process.communicate()
+            if process.returncode > 0:
+                raise RuntimeError("the process that makes PNGs has failed") from error
             self._process = _start()
-            raise MemoryError("the process that makes PNGs has ended") from error  # The likeliest cause.
+            raise MemoryError("the process that makes PNGs was killed") from error  # The likeliest cause.
 
 
 def _start() -> "subprocess.Popen[bytes]":

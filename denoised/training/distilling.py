@@ -1,8 +1,9 @@
 """`denoised distill`: tune all of a model's weights together with a few-step table, and save them as a new model."""
 
 import math
-import shutil
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from rich.progress import Progress
@@ -38,24 +39,33 @@ def distil(pipeline: Pipeline, steps: int, out: Path, budget: Budget) -> Fit:
         )
     saved = SavedTuning("weights", pipeline.checkpoint, steps)
     no_room = f"{pipeline.device} is out of memory; free some, or lower --steps"
-    with Progress() as bar, explain_out_of_memory(no_room), tempfile.TemporaryDirectory() as draft:
+    with Progress() as bar, explain_out_of_memory(no_room):
         stages = Stages(pipeline, None, bar)
         start = saved.start() or stages.fit([steps], highest_last_sigma=math.inf)[0]
         saved.begin(start)
         network = LearningNetwork(pipeline, budget.compiles)
         numbers = stages.tune(start, network, saved, budget.seconds)
-        checkpoints.save(_distilled(pipeline.checkpoint, network.unet), Path(draft))
-        student = checkpoints.load(draft)  # So that what is checked is what will be served.
-        student.unet.to(pipeline.device).modulate_norms()
-        [fit] = stages.check([numbers], Pipeline.untuned(student, network.batch))
-        if not fit.wins:
-            raise UserError(f"the result is no better than the original in {steps} steps; go on with more --minutes")
-        calibration = Calibration(fingerprint=student.fingerprint, guidance=1, default_steps=steps, fits={steps: fit})
-        write_whole(Path(draft, fitted.FILE_NAME), calibration.following([]).model_dump_json().encode())
-        _check_is_free(out)
-        shutil.copytree(draft, out, dirs_exist_ok=True)
+        with _draft_of(out) as draft:
+            checkpoints.save(_distilled(pipeline.checkpoint, network.unet), draft)
+            student = checkpoints.load(str(draft))  # So that what is checked is what will be served.
+            student.unet.to(pipeline.device).modulate_norms()
+            [fit] = stages.check([numbers], Pipeline.untuned(student, network.batch))
+            if not fit.wins:
+                raise UserError(f"the result is no better than the original in {steps} steps; give more --minutes")
+            made = Calibration(fingerprint=student.fingerprint, guidance=1, default_steps=steps, fits={steps: fit})
+            write_whole(draft / fitted.FILE_NAME, made.following([]).model_dump_json().encode())
     saved.remove()
     return fit
+
+
+@contextmanager
+def _draft_of(out: Path) -> Iterator[Path]:
+    """A folder whose contents move to `out` if all goes well. It is inside `out`, which may be a mount."""
+    with tempfile.TemporaryDirectory(prefix=".", dir=out) as draft:
+        yield Path(draft)
+        _check_is_free(out)
+        for path in list(Path(draft).iterdir()):
+            path.rename(out / path.name)
 
 
 def _check_is_free(out: Path) -> None:

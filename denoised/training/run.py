@@ -21,7 +21,7 @@ from denoised.model.runtime import compiler
 from denoised.settings import Settings
 from denoised.training import processes
 from denoised.training.batch import settle_batch
-from denoised.training.network import compiles_correctly
+from denoised.training.compile_check import compiles_correctly
 from denoised.training.plan import Flags, Plan, make_plan
 from denoised.training.run_folder import RunFolder
 from denoised.training.trainer import Trainer
@@ -71,7 +71,7 @@ def _prepare(data: Path, folder: RunFolder, flags: Flags, device: torch.device, 
     if plan:
         plan.check_against(flags)
         flags = plan.flags
-    can_compile = may_compile and compiler.can_compile_in_process(device)
+    can_compile = all(processes.from_each(may_compile and compiler.can_compile_in_process(device)))
     base = checkpoints.load(flags.init) if flags.init and not plan else None
     if base and (base.autoencoder or base.schedule.score_network):
         raise UserError(f"--init {flags.init}: training a latent or NCSN++ model is not implemented")

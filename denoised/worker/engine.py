@@ -9,7 +9,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from weakref import WeakValueDictionary
 
 from denoised.errors import UserError
 from denoised.jobs.place import state_name
@@ -26,7 +26,6 @@ from denoised.worker.task import MALFORMED, Task
 log = logging.getLogger(__name__)
 
 RATE_HALF_LIFE_SECONDS = 5
-POOLS_KEPT = 4  # One for each size of picture.
 TRIES_OF_A_LARGE_PICTURE = 4
 TOO_LARGE = "its worker has too little memory for a picture of this size; ask for a smaller width and height"
 
@@ -38,7 +37,9 @@ class Engine:
         self.pipeline, self.scheduler = pipeline, Scheduler(pipeline.batch)
         self.totals = {"evaluations": 0, "slots": 0}
         self.rate = 0.0  # Evaluations a second of late, while there was work.
-        self._pool = lru_cache(POOLS_KEPT)(partial(PlanePool, device=pipeline.device))
+        # One for each size, for as long as any row is in it. That of the model's own size stays.
+        self._own_pool = PlanePool(pipeline.checkpoint.state_shape, pipeline.device)
+        self._pools = WeakValueDictionary({self._own_pool.shape: self._own_pool})
         self._fence = Fence(pipeline.device)
         self._decodings: deque[tuple[Decoding, list[tuple[Task, int]]]] = deque()
         self._busy_since: float | None = None
@@ -123,7 +124,8 @@ class Engine:
             return
         assert task.recipe is not None
         indices = list(itertools.islice(task.unstarted, count))
-        pool = self._pool(self.pipeline.state_shape(task.recipe))
+        shape = self.pipeline.state_shape(task.recipe)
+        pool = self._pools.setdefault(shape, PlanePool(shape, self.pipeline.device))
         rows = begin(task.recipe, [task.request.seed_of(index) for index in indices], pool)
         for index, row in zip(indices, rows, strict=True):
             saved = task.files.get(state_name(index))
@@ -143,7 +145,7 @@ class Engine:
     def _collect(self) -> bool:
         """Give their tasks the pictures that have reached the host. Returns whether there were any."""
         waiting = len(self._decodings)
-        while self._decodings and self._decodings[0][0].planes.fence.is_passed:
+        while self._decodings and self._decodings[0][0].download.fence.is_passed:
             decoding, images = self._decodings[0]
             decoded = with_kept_pixels(decoding.result(), [task.recipe for task, _ in images if task.recipe])
             withheld = [finite and self.pipeline.withholds(pixels) for pixels, finite in zip(*decoded, strict=True)]

@@ -9,9 +9,10 @@ LEAST_ERROR = (1 / 127.5) ** 2  # One level of eight bits.
 
 
 def picture_loss(pictures: Tensor, targets: Tensor, texture_weight: float) -> Tensor:
-    """Logs, as in fidelity. That of each patch's error keeps smooth surfaces free of grain, which fidelity misses.
+    """The sum of three terms.
 
-    A student that cannot place a texture exactly lowers both by blurring it. The last term asks for as much texture.
+    The log of each picture's squared error is what fidelity measures. The same for each patch keeps smooth surfaces
+    free of grain. Blurring lowers both where a texture cannot be placed exactly, so the third compares its amount.
     """
     targets = targets.clamp(-1, 1)
     # Past black or white, a pixel that should be just that is right.

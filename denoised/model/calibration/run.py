@@ -46,7 +46,12 @@ def calibrate(
             made = _tuned(pipeline, stages, step_counts, fits, tuning)
         else:
             made = stages.check(stages.fit(step_counts, placement.HIGHEST_LAST_SIGMA))
-    fits = dict(sorted((fits | {len(fit.timesteps): fit for fit in made}).items()))
+    for fit in made:
+        old = fits.get(steps := len(fit.timesteps))
+        keeps_tuned = not tuning and old and old.adjustments and old.quality.fidelity > fit.quality.fidelity
+        if not keeps_tuned:
+            fits[steps] = fit
+    fits = dict(sorted(fits.items()))
     holding = [steps for steps, fit in fits.items() if fit.wins and fit.quality.holds() and samplers.flow_is_safe]
     result = Calibration(
         fingerprint=checkpoint.fingerprint,
@@ -55,7 +60,7 @@ def calibrate(
         fits=fits,
     )
     write_whole(path, result.following(list(samplers.calibrations)).model_dump_json().encode())
-    for steps in step_counts:
+    for steps in step_counts if tuning else ():
         SavedTuning("table", checkpoint, steps).remove()
     return result
 

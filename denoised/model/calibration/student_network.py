@@ -9,7 +9,7 @@ from torch import Tensor
 from denoised.model.networks.denoiser import Condition, Denoiser, columns_of
 from denoised.model.networks.fusion import fused
 from denoised.model.pipeline import Pipeline
-from denoised.model.runtime import devices
+from denoised.model.runtime import devices, jit
 
 LEAST_BATCH, MOST_BATCH = 4, 16
 
@@ -38,7 +38,7 @@ class FixedNetwork:
         self._unet, self.guidance = pipeline.checkpoint.unet, pipeline.checkpoint.metadata.guidance
         self.batch = min(max(pipeline.batch // 8, LEAST_BATCH), MOST_BATCH)
         tuned = fused(self._unet, torch.bfloat16 if has_bf16_gradients(pipeline) else torch.float32, compiled)
-        self._network = torch.compile(tuned, dynamic=False) if compiled else tuned
+        self._network = jit.compiled(tuned, pipeline.device) if compiled else tuned
 
     def __call__(self, x: Tensor, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
         return self._network(x, columns_of(self._unet, timesteps, conditions))

@@ -103,7 +103,7 @@ class Tuner:
             self._student.zero_grad()
             loss = picture_loss(states_of(rows), targets, self._network.texture_weight)
             loss.backward()
-        if not loss.isfinite():
+        if not (loss + self._student.columns.grad.sum()).isfinite():  # type: ignore[union-attr]
             raise UserError("the network gave NaN or infinity while its table was tuned; try DENOISED_PRECISION=fp32")
         self._steps += 1
         pace = min(self._steps / WARM_UP_STEPS, 1) * max(1 - share_done, 0)
@@ -114,7 +114,7 @@ class Tuner:
 
     @torch.no_grad()
     def _draw_lessons(self) -> Iterator[tuple[list[int], Tensor]]:
-        """Batches of seeds and the teacher's pictures. They are used again only if they cost more than a use."""
+        """Batches of seeds and the teacher's pictures. A slow teacher's are repeated, to take half the time."""
         teacher = self._teacher
         drawing = len(teacher.table) * evaluations_per_step(teacher.guidance)
         learning = len(self._student.columns) * evaluations_per_step(self._network.guidance) * COST_WITH_GRADIENT

@@ -19,7 +19,8 @@ class CudaGraph:
                 program(self._x, self._condition)
         torch.cuda.current_stream().wait_stream(side)
         self._graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(self._graph, pool=pool):
+        # After a capture that fails, torch would stay on the capture's stream.
+        with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self._graph, pool=pool):
             self._output = program(self._x, self._condition)
 
     def __call__(self, x: Tensor, condition: Tensor) -> Tensor:

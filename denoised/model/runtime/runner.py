@@ -18,7 +18,7 @@ from denoised.model.networks.denoiser import Condition, columns_of
 from denoised.model.networks.fusion import WINOGRAD_FROM_HEIGHT, Tuned, fused
 from denoised.model.networks.kernels import Kernels
 from denoised.model.networks.text_unet import TextUNet
-from denoised.model.runtime import compiler, cuda_graphs, devices, gpu_compiler
+from denoised.model.runtime import compiler, cuda_graphs, devices, jit
 from denoised.model.runtime.compiled_library import CompileError, Library
 from denoised.model.runtime.tiles import Program, Tiles, keeps_rows_apart, same_bits
 
@@ -29,7 +29,7 @@ COMPILE_FROM_FLOP = 1e8  # For smaller networks, compiling takes longer than it 
 KERNELS_FROM_FLOP = 1e10  # For smaller networks, calling them costs more than they save.
 LARGE_TILE_UP_TO_FLOP = 1e11  # Beyond this one row amortises its weights, and more only lengthen a step.
 TILES_PER_BATCH = 4
-CACHED_CONDITION_BYTES = 256 * 2**20  # A thousand timesteps for each of ten classes, of the default architecture.
+CACHED_CONDITION_BYTES = 256 * 2**20  # Ten thousand of the default architecture's; two thousand with a tuned table.
 
 
 Build = Callable[[int], dict[int, Program]]  # From the base tile to a program for each size of tile.
@@ -162,8 +162,10 @@ class ModelRunner:
 
     def _compiled_graphs(self, rows: int) -> dict[int, Program]:
         log.warning("compiling for this GPU: some minutes the first time (DENOISED_COMPILE=false skips it)")
-        self._tuned = self._tuned or fused(self._unet, self._dtype, for_compiler=True)
-        return self._graphs(gpu_compiler.compiled(self._tuned), rows)
+        self._tuned = self._tuned or fused(self._unet, self._dtype)
+        program = jit.compiled(jit.with_folded_norms(self._tuned, self._unet), self.device)
+        with jit.explain_compile_errors():  # Compiled code may also do what a graph cannot capture.
+            return self._graphs(program, rows)
 
     def _graphs(self, program: Program, rows: int) -> dict[int, Program]:
         largest = rows * TILES_PER_BATCH if self.flop < LARGE_TILE_UP_TO_FLOP else rows
@@ -208,6 +210,8 @@ class ModelRunner:
             return same_bits(output, expected)
 
         equal = {size: programs[size] for size in programs if size == tile or is_bit_equal(size)}
+        if unequal := sorted(programs.keys() - equal.keys()):
+            log.info("not using tiles of %s rows, which round otherwise than those of %d", unequal, tile)
         return Tiles(equal, lanes if lanes > 1 and all(is_bit_equal(size, lanes) for size in equal) else 1)
 
 

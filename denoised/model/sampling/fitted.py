@@ -88,6 +88,11 @@ class Calibration(BaseModel):
     made_at: float = 0  # Unix time. Format 1 lacks it, and so is the oldest.
     earlier: list["Calibration"] = Field([], repr=False)  # Kept because jobs, PNGs and sets name their tables.
 
+    @property
+    def is_tuned(self) -> bool:
+        """Whether it needs a U-Net with modulated norms."""
+        return any(fit.adjustments for fit in self.fits.values())
+
     def is_for(self, checkpoint: Checkpoint) -> bool:
         return self.fingerprint == (checkpoint.first_fingerprint if self.format == 1 else checkpoint.fingerprint)
 
@@ -102,10 +107,6 @@ def fitted_table(
 ) -> Table:
     plain = tabulate(checkpoint.schedule, np.array(timesteps), np.zeros(len(timesteps)))
     return Table(plain.timesteps, plain.columns, plain.estimates, tuple(mixes), tuple(adjustments))
-
-
-def has_tuned_table(checkpoint: Checkpoint) -> bool:
-    return any(fit.adjustments for calibration in history(checkpoint) for fit in calibration.fits.values())
 
 
 def cached_path(checkpoint: Checkpoint) -> Path:

@@ -46,12 +46,13 @@ class PlanePool:
         old, new = self.tensor, self.tensor.new_empty(capacity, *self.shape)
         new[: len(old)] = old
         self.tensor = new
-        self.free[:0] = reversed(range(len(old), capacity))  # Last in turn: places that were used are in the cache.
+        # New places are taken last, since those that have been used are still in the processor's cache.
+        self.free[:0] = reversed(range(len(old), capacity))
 
 
 def gather(planes: Sequence[Plane]) -> Tensor:
     """A copy of planes of one pool, as (N, C, H, W)."""
-    pool = planes[0].pool
+    [pool] = {plane.pool for plane in planes}
     return pool.tensor.index_select(0, upload(np.array([plane.index for plane in planes]), pool.device))
 
 

@@ -2,7 +2,7 @@
 
 Every operation is elementwise and separately rounded (no fused multiply-add, no sum whose order a library
 chooses) or runs on fixed tiles, so a row's bits do not depend on its neighbours. None waits for the device, and
-their number does not grow with the rows or with how many different steps they are at.
+outside the network their number does not grow with the rows or with how many different steps they are at.
 """
 
 from collections.abc import Sequence
