@@ -6,7 +6,7 @@ REAL_MODEL_CHECKS := $(wildcard tests/check_real_*.py)
 OTHER_CHECKS := $(filter-out $(REAL_MODEL_CHECKS),$(wildcard tests/check_*.py))
 HAS_PYTHON_HEADERS := import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))
 
-.PHONY: run install images quick test lint slow-checks benchmark-tools
+.PHONY: run install images quick test gpu-test lint slow-checks benchmark-tools
 
 run: install  # Flags go in ARGS, as in: make run ARGS="--port 8001"
 	@exec $(BIN)/denoised serve $(ARGS)
@@ -26,6 +26,9 @@ test: install .venv/.dev
 	@scripts/provide weed seaweedfs
 	@for program in chromium nginx g++ openssl curl; do scripts/provide $$program || exit; done
 	$(BIN)/pytest -n 4 $(ARGS)
+
+gpu-test: install .venv/.dev  # On this host's own GPU. `make test` runs the same on a simulated one.
+	REAL_GPU=1 $(BIN)/pytest -k gpu $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -31,7 +31,7 @@ settings.load_profile("seeded")
 FIXTURES_WITH_PROCESSES = {"shared", "deployment", "shared_service"}
 PROGRAMS = ("python", "redis-server", "valkey-server", "docker-compose", "weed", "node")  # Playwright runs on node.
 # A parallel run ends soonest if these begin first. The others follow in alphabetical order.
-LONGEST_FILES = ["faults", "training", "stores", "pinning", "on_simulated_cuda", "api", "load", "serve", "rq_tools"]
+LONGEST_FILES = ["faults", "training", "stores", "pinning", "on_gpu", "api", "load", "serve", "rq_tools"]
 
 
 @pytest.hookimpl(wrapper=True)
@@ -153,7 +153,7 @@ def deployment(tmp_path, request):
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory, tiny, pets):
     """One deployment of both models, for tests that break nothing."""
-    with ForkingDeployment(tmp_path_factory.mktemp("shared"), default_model="tiny") as deployment:
+    with ForkingDeployment(tmp_path_factory.mktemp("shared"), default_model="tiny", device="cpu") as deployment:
         deployment.start_redis()
         worker = deployment.start_worker(tiny, pets, wait=False)
         deployment.api = deployment.start_api()

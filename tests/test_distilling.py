@@ -12,7 +12,7 @@ from denoised.errors import UserError
 from denoised.model.calibration import tuning
 from denoised.model.sampling import fitted
 from denoised.model.sampling.quality import compare
-from tests import commands, simulated_cuda
+from tests import commands, gpu
 
 pytestmark = pytest.mark.lengthy
 
@@ -71,10 +71,10 @@ def test_an_interrupted_run_on_a_gpu_goes_on_from_its_weights(tiny, tmp_path, st
     steps_a_minute(3)
     monkeypatch.setattr(tuning.Tuner, "_step", step)
     out = tmp_path / "quick"
-    assert distil(tiny, out, 1, simulated_cuda.call).returncode != 0
+    assert distil(tiny, out, 1, gpu.call).returncode != 0
     assert not any(out.iterdir())
     monkeypatch.delattr("denoised.model.calibration.stages.Fitter")
-    result = distil(tiny, out, 1, simulated_cuda.call)
+    result = distil(tiny, out, 1, gpu.call)
     assert result.returncode == 0, result.stderr
     assert weights[4] == weights[3] != weights[0]
     assert denoised.load(out).card.defaults.steps == 1

@@ -5,22 +5,15 @@ import torch
 
 from denoised.errors import UserError
 from denoised.model import checkpoints
-from denoised.model.loading import pipeline_for
 from denoised.model.networks import fusion, int8
 from denoised.model.networks.denoiser import plain
 from denoised.model.runtime import runner
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.runtime.tiles import Tiles, keeps_rows_apart
 from denoised.model.sampling import spectrum
-from denoised.model.sampling.quality import compare
 from tests.simulated_cuda import Machine, simulate
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
-
-
-def draw(tuned, sampler, steps, seeds):
-    pipeline = pipeline_for(tuned)
-    return pipeline.draw(pipeline.recipe(pipeline.samplers.table(sampler, steps)), seeds).pixels
 
 
 def test_a_fast_path_that_disagrees_with_fp32_is_not_used(tiny, monkeypatch, caplog):
@@ -143,13 +136,3 @@ def test_tiles_cover_any_number_of_rows_in_order(sizes, lanes):
     for rows in range(1, 50):
         x = torch.arange(rows)[:, None]
         assert torch.equal(tiles(x, 2 * x), 3 * x)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_gpu_graphs_agree_with_the_cpu_and_rows_with_themselves(pets):
-    images = {}
-    for device in (GPU, CPU):
-        served = ModelRunner(checkpoints.load(str(pets)), device)
-        images[device.type] = draw(served, "ddpm", 10, range(70))
-        assert served.rejected == [] and (draw(served, "ddpm", 10, [69]) == images[device.type][-1:]).all()
-    assert compare(*images.values()).fidelity > 30

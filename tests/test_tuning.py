@@ -13,7 +13,7 @@ from denoised.model.calibration import tuning
 from denoised.model.networks.denoiser import Adjusted, Adjustment, columns_of
 from denoised.model.networks.fusion import fused
 from denoised.model.sampling.fitted import Calibration
-from tests import commands, models, simulated_cuda
+from tests import commands, gpu, models
 
 pytestmark = pytest.mark.lengthy
 
@@ -76,7 +76,7 @@ def test_a_table_that_tuning_makes_worse_is_kept(tiny, tmp_path, steps_a_minute,
 def test_ncsnpp_is_tuned_on_a_gpu(tmp_path, steps_a_minute):
     models.save_ncsnpp(tmp_path / "model")
     steps_a_minute(1)
-    assert list(calibrate(tmp_path / "model", *TUNE, call=simulated_cuda.call).fits) == [2]
+    assert list(calibrate(tmp_path / "model", *TUNE, call=gpu.call).fits) == [2]
 
 
 @pytest.mark.parametrize("for_compiler", [False, True])

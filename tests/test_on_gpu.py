@@ -1,4 +1,4 @@
-"""The product on a simulated GPU, through its commands and HTTP. Every feature that runs on a device belongs here."""
+"""The product on a GPU, through its commands and HTTP. Every feature that runs on a device belongs here."""
 
 import json
 import shutil
@@ -11,9 +11,11 @@ from PIL import Image
 
 import denoised
 from denoised.jobs.request import FITTED
+from denoised.model.runtime import runner
+from denoised.model.sampling.quality import compare
 from denoised.model.sampling.samplers import SAMPLERS
 from denoised.pictures import png
-from tests import models, simulated_cuda, text_models
+from tests import gpu, models, text_models
 from tests.forking import ForkingDeployment
 from tests.pictures import file_of, pixels
 from tests.simulated_cuda import BREACH, Machine
@@ -25,7 +27,7 @@ PICTURE = np.random.default_rng(0).integers(0, 256, (8, 8, 3), dtype=np.uint8)
 
 
 def succeed(*arguments, **options):
-    result = simulated_cuda.call(*arguments, **options)
+    result = gpu.call(*arguments, **options)
     assert result.returncode == 0, result.stderr
     return result
 
@@ -47,7 +49,7 @@ class Service:
         self.client = deployment.start_api().client
 
     def start_worker(self):
-        self.worker = simulated_cuda.spawn(self.deployment, "worker", *self.models)
+        self.worker = gpu.spawn(self.deployment, "worker", *self.models)
         self.deployment.await_log(self.worker, "is serving")
 
     def evaluations(self):
@@ -120,7 +122,7 @@ def test_a_job_shows_previews_and_resumes_after_sigterm_to_the_same_bytes(servic
 
 def test_a_latent_model_draws_previews_and_edits(latent):
     picture, left = PICTURE.repeat(2, 0).repeat(2, 1), np.tile(np.arange(16) < 5, (16, 1))
-    with simulated_cuda.simulate():
+    with gpu.present():
         model = denoised.load(latent)
         assert "cuda:0" in repr(model)
         [preview], *_, [alone] = model.trajectory(seed=2, steps=3)
@@ -134,7 +136,7 @@ def test_a_latent_model_draws_previews_and_edits(latent):
 def test_a_text_model_draws_and_edits_at_its_own_size_and_another(tmp_path, family):
     text_models.save(tmp_path, family, checked=True)
     left = np.tile(np.arange(8) < 3, (8, 1))
-    with simulated_cuda.simulate():
+    with gpu.present():
         model = denoised.load(tmp_path)
         assert "bf16 on cuda:0" in repr(model)
         for width in (16, 24):
@@ -146,7 +148,7 @@ def test_a_text_model_draws_and_edits_at_its_own_size_and_another(tmp_path, fami
 
 def test_ncsnpp_runs_in_a_graph(tmp_path):
     models.save_ncsnpp(tmp_path)
-    with simulated_cuda.simulate():
+    with gpu.present():
         model = denoised.load(tmp_path)
         assert model.generate(seed=1, steps=3)[0].tobytes() == model.generate(n=2, seed=0, steps=3)[1].tobytes()
         assert "bf16 on cuda:0" in repr(model)
@@ -154,7 +156,7 @@ def test_ncsnpp_runs_in_a_graph(tmp_path):
 
 def test_the_library_gives_the_workers_pixels(service, calibrated):
     served = service.client.draw(model="pets", n=2, seed=1, steps=3)
-    with simulated_cuda.simulate():
+    with gpu.present():
         model = denoised.load(calibrated)
         assert "cuda:0" in repr(model)
         *_, last = model.trajectory(n=2, seed=1, steps=3)
@@ -165,12 +167,30 @@ def test_the_library_gives_the_workers_pixels(service, calibrated):
     assert own.size == (12, 8) and kept.tobytes() == drawn[0].tobytes()
 
 
+def test_the_compiled_form_agrees_with_the_cpu_and_a_row_with_itself(pets, monkeypatch, caplog):
+    fields = {"sampler": "ddpm", "steps": 5}
+    on_cpu = denoised.load(pets, device="cpu", precision="fp32").generate(n=8, seed=0, **fields)
+    monkeypatch.setattr(runner, "COMPILE_FROM_FLOP", 0)
+    monkeypatch.setattr(runner.compiler, "can_compile_in_process", lambda device: True)
+    with gpu.present():
+        model = denoised.load(pets)
+        assert "compiling for this GPU" in caplog.text and "not using" not in caplog.text
+        together, [alone] = model.generate(n=70, seed=0, **fields), model.generate(seed=69, **fields)
+    assert together[69].tobytes() == alone.tobytes()
+    assert compare(np.array(together[:8])[..., None], np.array(on_cpu)[..., None]).fidelity > 30
+
+
 @pytest.mark.processes
-def test_the_doctor_tries_the_gpu_and_names_a_driver_that_is_too_old(calibrated, monkeypatch):
+def test_the_doctor_tries_the_gpu(calibrated, monkeypatch):
     monkeypatch.setattr("denoised.doctor.trial.TIMING_SECONDS", 0.01)
     report = succeed("doctor", calibrated).stdout
     assert "fused bf16 on cuda:0" in report and "MB on cuda:0" in report and "FAIL" not in report
-    result = simulated_cuda.call("doctor", calibrated, machine=Machine(driver="12.4"))
+
+
+@gpu.simulated_only
+@pytest.mark.processes
+def test_the_doctor_names_a_driver_that_is_too_old(calibrated):
+    result = gpu.call("doctor", calibrated, machine=Machine(driver="12.4"))
     assert result.returncode == 1 and "install NVIDIA driver 580" in result.stdout
 
 
@@ -186,17 +206,20 @@ def state_of(folder):
     return safetensors.torch.load_file(folder / "training/state.safetensors")
 
 
-def test_training_resumes_exactly(data, tmp_path):
+@pytest.mark.parametrize("width", [8, 32] if gpu.IS_REAL else [8])  # From 32 it is compiled.
+def test_training_resumes_exactly(data, tmp_path, width):
     def train(name, steps):
-        return succeed("train", data, "--out", tmp_path / name, "--steps", steps, "--batch", 24, *SMALL).stderr
+        flags = ["--steps", steps, "--batch", 24, "--width", width, "--seed", 1]
+        return succeed("train", data, "--out", tmp_path / name, *flags).stderr
 
     announced = train("unbroken", 6)
-    assert "on cuda:0" in announced and "precision bf16" in announced
+    assert "on cuda:0" in announced and "precision bf16" in announced and "uncompiled" not in announced
     train("broken", 3)
     assert "resuming at step 3" in train("broken", 6)
     torch.testing.assert_close(state_of(tmp_path / "broken"), state_of(tmp_path / "unbroken"), rtol=0, atol=0)
 
 
+@gpu.simulated_only
 @pytest.mark.parametrize(
     ("fault", "warning"), [(None, None), ("error", "ptxas is missing"), ("lost gradient", "gradients are wrong")]
 )
@@ -210,6 +233,7 @@ def test_training_is_compiled_unless_that_fails_or_gives_wrong_gradients(data, t
     assert warning in log if fault else "uncompiled" not in log
 
 
+@gpu.simulated_only
 def test_training_in_bf16_goes_on_in_fp32_on_a_card_without_it(data, tmp_path):
     """The simulator takes any product in bf16 on this card as a breach."""
     arguments = ["train", data, "--out", tmp_path, "--steps", 2, "--precision", "bf16", *SMALL]
@@ -222,13 +246,14 @@ def test_an_sde_trains_in_fp32_and_its_flow_is_evaluated(data, tmp_path):
     assert 7.9 < result["likelihood"]["bits_per_dimension"][0] < 10  # The data's own entropy is 8 bits.
 
 
+@gpu.simulated_only
 def test_the_default_batch_comes_from_the_free_memory(data, tmp_path):
     arguments, small = ["train", data, "--size", 32, *SMALL, "--out"], Machine(memory=40_000_000)
     lowered = succeed(*arguments, tmp_path / "a", "--steps=2", machine=small)
     assert "room for a batch of 8, not the usual 128" in lowered.stderr
     # A batch that was asked for, or that a run began with, needs no headroom.
     succeed(*arguments, tmp_path / "b", "--steps=2", "--batch=16", machine=small)
-    refused = simulated_cuda.call(*arguments, tmp_path / "b", "--steps=3", machine=Machine(memory=20_000_000))
+    refused = gpu.call(*arguments, tmp_path / "b", "--steps=3", machine=Machine(memory=20_000_000))
     assert refused.returncode == 2 and "a batch of 16 at 32×32 needs over" in refused.stderr
 
 
