@@ -4,6 +4,7 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(PATH):$(CURDIR)/.tools/bin:/usr/sbin
 REAL_MODEL_CHECKS := $(wildcard tests/check_real_*.py)
 OTHER_CHECKS := $(filter-out $(REAL_MODEL_CHECKS),$(wildcard tests/check_*.py))
+IS_RECENT_PYTHON := import sys; sys.exit(sys.version_info < (3, 15) and "Python 3.15 or later is needed: make PYTHON=python3.15")
 HAS_PYTHON_HEADERS := import os, sysconfig; exit(not os.path.exists(sysconfig.get_path("include") + "/Python.h"))
 
 .PHONY: run install images quick test gpu-test lint slow-checks benchmark-tools
@@ -28,7 +29,7 @@ test: install .venv/.dev
 	$(BIN)/pytest -n 4 $(ARGS)
 
 gpu-test: install .venv/.dev  # On this host's own GPU. `make test` runs the same on a simulated one.
-	REAL_GPU=1 $(BIN)/pytest -k gpu $(ARGS)
+	REAL_GPU=1 $(BIN)/pytest -k 'test_on_gpu or on_a_gpu' $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -48,10 +49,9 @@ benchmark-tools: install .venv/.dev
 	$(INSTALL) --group benchmarks
 
 .venv/.runtime: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.12")'
+	@$(PYTHON) -c '$(IS_RECENT_PYTHON)'
 	@echo "Installing into .venv; torch is large, so the first time takes a few minutes."
-	@test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	@$(BIN)/pip install --quiet 'pip>=25.1'
+	@$(BIN)/python -c '$(IS_RECENT_PYTHON)' 2>/dev/null || $(PYTHON) -m venv --clear .venv
 	@$(INSTALL) --editable '.[text]'
 	@touch $@
 

@@ -1,10 +1,8 @@
 """The error that a person can put right."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from pydantic import ValidationError
+lazy from pydantic import ValidationError
 
 EXIT_UNUSABLE = 2  # Tells a supervisor that a restart would not help.
 
@@ -13,7 +11,7 @@ class UserError(Exception):
     """Its message is one line that names the cause and what to do; it is shown without a traceback."""
 
 
-def describe(error: "ValidationError", rename: Callable[[str], str] = str) -> str:
+def describe(error: ValidationError, rename: Callable[[str], str] = str) -> str:
     """Name each refused setting of a file or the environment, with its value and the reason."""
     faults = []
     for fault in error.errors():

@@ -41,7 +41,7 @@ def load(
     device: str | torch.device | None = None,
     precision: str | None = None,
     compile: bool | None = None,
-) -> "Model":
+) -> Model:
     """Load a folder, or a Hub id with an optional `@revision`. The options default to a worker's settings."""
     settings = read_settings(device=device and str(device), precision=precision, compile=compile)
     spec = parse_model(os.fspath(model))

@@ -1,7 +1,7 @@
 # scripts/stand-in-base reads the Python version and the Debian release from this line.
-FROM python:3.11-slim-trixie AS base
+FROM python:3.15-slim-trixie AS base
 ENV PYTHONUNBUFFERED=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
-RUN useradd --uid 1000 --create-home denoised && pip install 'pip>=25.1'
+RUN useradd --uid 1000 --create-home denoised
 # A new volume takes its owner from the folder that it is mounted on.
 RUN install --directory --owner denoised --group denoised /results /cache
 WORKDIR /source

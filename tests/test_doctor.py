@@ -29,7 +29,7 @@ def test_a_sound_host_passes_with_no_network(shared, pets, monkeypatch):
         r"Model +pets: 12×8",
         r"Network +fused fp32 on cpu, 0\.00% from fp32",
         r"Same bytes +in batches of 1, 4, 9",
-        r"Speed +[1-9]\S* images a second with dpmpp-sde",
+        r"Speed +[\d.,]*[1-9]\S* images a second with dpmpp-sde",
         r"Peak memory +[1-9]",
     ):
         assert re.search(expected, result.stdout), result.stdout

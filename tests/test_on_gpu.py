@@ -167,6 +167,7 @@ def test_the_library_gives_the_workers_pixels(service, calibrated):
     assert own.size == (12, 8) and kept.tobytes() == drawn[0].tobytes()
 
 
+@pytest.mark.processes  # The real compiler starts some.
 def test_the_compiled_form_agrees_with_the_cpu_and_a_row_with_itself(pets, monkeypatch, caplog):
     fields = {"sampler": "ddpm", "steps": 5}
     on_cpu = denoised.load(pets, device="cpu", precision="fp32").generate(n=8, seed=0, **fields)
@@ -206,6 +207,7 @@ def state_of(folder):
     return safetensors.torch.load_file(folder / "training/state.safetensors")
 
 
+@pytest.mark.processes
 @pytest.mark.parametrize("width", [8, 32] if gpu.IS_REAL else [8])  # From 32 it is compiled.
 def test_training_resumes_exactly(data, tmp_path, width):
     def train(name, steps):

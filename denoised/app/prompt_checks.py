@@ -3,6 +3,8 @@
 import asyncio
 import json
 
+lazy from tokenizers import Tokenizer  # It takes memory that an API with no text model can save.
+
 from denoised.app.problems import Problem
 from denoised.jobs.card import Card
 from denoised.jobs.prompts import check_length
@@ -34,8 +36,6 @@ class PromptChecker:
 
 
 def _parse(published: bytes | None) -> list:
-    from tokenizers import Tokenizer  # It takes memory that an API with no text model can save.
-
     try:
         return [Tokenizer.from_str(file) for file in json.loads(published or "[]")]
     except Exception:  # tokenizers raises no narrower kind.

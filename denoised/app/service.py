@@ -62,7 +62,7 @@ class Service:
 
     async def follow(
         self, job: StoredJob, caller: Caller, seconds: float, *kinds: str, patient: bool = False
-    ) -> AsyncGenerator[StoredJob, None]:
+    ) -> AsyncGenerator[StoredJob]:
         """Yield the job now and then, and after each change of these kinds, until it ends or time is up.
 
         An outage of Redis is waited out. A `patient` client is kept for a while even when closing.

@@ -5,18 +5,14 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
-from typing import TypeVar
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
 
 STORE_THREADS = ThreadPoolExecutor(8, "store")
 
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
-
-async def unless_hung_up(request: Request, work: Awaitable[Result]) -> Result:
+async def unless_hung_up[Result](request: Request, work: Awaitable[Result]) -> Result:
     """Cancels the work and raises ClientDisconnect if the client leaves first. The body must have been read."""
 
     async def hang_up() -> None:
@@ -34,7 +30,7 @@ async def unless_hung_up(request: Request, work: Awaitable[Result]) -> Result:
         watching.cancel()
 
 
-async def consume(
+async def consume[Item, Result](
     request: Request, threads: Executor, work: Callable[[Iterator[Item]], Result], items: Iterable[Item]
 ) -> Result:
     """`work(items)` on one of the threads. If the client leaves, it stops at the next item."""

@@ -1,11 +1,12 @@
 """The `denoised` command: argument parsing and wiring only.
 
-Each command imports what it needs when it runs, so that help is instant and the API never loads torch.
+Its imports are lazy, so that help is instant and the API never loads torch.
 """
 
 import logging
 import sys
 from typing import Annotated
+lazy from importlib.metadata import version
 
 import typer
 
@@ -36,8 +37,6 @@ for command in (
 
 def _show_version(is_asked: bool) -> None:
     if is_asked:
-        from importlib.metadata import version
-
         print("denoised", version("denoised"))
         raise typer.Exit
 

@@ -7,6 +7,10 @@ from typing import Annotated
 import typer
 
 from denoised.errors import UserError
+lazy from denoised.doctor.run import examine
+lazy from denoised.model import checkpoints
+lazy from denoised.model.checkpoints.random_weights import random_checkpoint
+lazy from denoised.settings import parse_models, read_settings
 
 
 def doctor(
@@ -21,11 +25,6 @@ def doctor(
     """Check that this host can serve, and print a report to paste into a bug report."""
     if sum(map(bool, (model, random_weights, no_model))) > 1:
         raise UserError("give only one of a model, --random-weights and --no-model")
-    from denoised.doctor.run import examine
-    from denoised.model import checkpoints
-    from denoised.model.checkpoints.random_weights import random_checkpoint
-    from denoised.settings import parse_models, read_settings
-
     settings = read_settings(models=[model] if model else None)
     models: dict[str, Callable[[], checkpoints.Checkpoint]] = {}
     if random_weights:

@@ -6,6 +6,11 @@ from typing import Annotated
 
 import typer
 
+lazy from denoised.client.connection import Connection
+lazy from denoised.client.picture_set import read_prompts
+lazy from denoised.client.set_builder import SetBuilder
+lazy from denoised.jobs.request import EditRequest
+
 _REQUEST = "Request (see GET /v1/models)"
 Text = Annotated[str | None, typer.Option(rich_help_panel=_REQUEST)]
 Count = Annotated[int | None, typer.Option(rich_help_panel=_REQUEST)]
@@ -54,11 +59,6 @@ def generate(
 ) -> None:
     """Fill a folder with pictures from a running service."""
     flags = dict(locals())
-    from denoised.client.connection import Connection
-    from denoised.client.picture_set import read_prompts
-    from denoised.client.set_builder import SetBuilder
-    from denoised.jobs.request import EditRequest
-
     fields = {name: flags[name] for name in EditRequest.model_fields if flags[name] is not None}
     uploads = {name: path.read_bytes() for name, path in (("image", image), ("mask", mask)) if path}
     for number in (signal.SIGINT, signal.SIGTERM):  # Either cancels the jobs on the way out.

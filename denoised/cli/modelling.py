@@ -4,8 +4,26 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
+lazy from pydantic import ValidationError
 
 from denoised.errors import UserError, describe
+lazy from denoised.cli.reports import print_calibration, print_distilling, print_evaluation
+lazy from denoised.evaluation import run as evaluating
+lazy from denoised.jobs.request import GenerateRequest
+lazy from denoised.jobs.resolving import resolve
+lazy from denoised.jobs.validation import validate
+lazy from denoised.model import checkpoints
+lazy from denoised.model.calibration import run as calibrating
+lazy from denoised.model.calibration.tuning import Budget
+lazy from denoised.model.cards import card_of
+lazy from denoised.model.loading import load_pipeline, load_runner, pipeline_for, runner_for
+lazy from denoised.model.memory_errors import explain_out_of_memory
+lazy from denoised.model.runtime import devices
+lazy from denoised.model.sampling.samplers import check_name
+lazy from denoised.settings import parse_model, read_settings
+lazy from denoised.training import distilling
+lazy from denoised.training import run as training
+lazy from denoised.training.plan import Flags
 
 Model = Annotated[str, typer.Argument(metavar="M", help="A Hub id (optionally @revision) or a folder.")]
 Data = Annotated[
@@ -31,18 +49,12 @@ def calibrate(
     ] = None,
 ) -> None:
     """Fit the few-step sampler for a model. It needs no data."""
-    from denoised.cli.reports import print_calibration
-    from denoised.model.calibration import run
-    from denoised.model.calibration.tuning import Budget
-    from denoised.model.loading import load_runner, pipeline_for
-    from denoised.settings import parse_model, read_settings
-
     source, settings = parse_model(model).source, read_settings()
     runner = load_runner(source, settings, for_tuning=bool(minutes))
     pipeline, budget = pipeline_for(runner), Budget.of(minutes, runner) if minutes else None
-    path = out or run.default_path(source, pipeline.checkpoint)
-    step_counts = sorted(set(steps or (run.TUNED_STEP_COUNTS if budget else run.STEP_COUNTS)))
-    result = run.calibrate(pipeline, step_counts, images, path, budget)
+    path = out or calibrating.default_path(source, pipeline.checkpoint)
+    step_counts = sorted(set(steps or (calibrating.TUNED_STEP_COUNTS if budget else calibrating.STEP_COUNTS)))
+    result = calibrating.calibrate(pipeline, step_counts, images, path, budget)
     print_calibration(result, path, pipeline.checkpoint.metadata.sampler, pipeline.samplers.flow_is_safe)
 
 
@@ -53,14 +65,6 @@ def distill(
     minutes: Annotated[float, typer.Option(min=0.01, help="For tuning; fitting and checking come on top.")] = 15,
 ) -> None:
     """Make a model that draws the same pictures in a few evaluations. It needs no data."""
-    from denoised.cli.reports import print_distilling
-    from denoised.model import checkpoints
-    from denoised.model.calibration.tuning import Budget
-    from denoised.model.loading import pipeline_for, runner_for
-    from denoised.model.runtime import devices
-    from denoised.settings import parse_model, read_settings
-    from denoised.training import distilling
-
     settings, checkpoint = read_settings(), checkpoints.load(parse_model(model).source)
     distilling.check_arguments(checkpoint, out)  # Before the minutes that compiling takes.
     runner = runner_for(checkpoint, devices.visible(settings.device)[0], settings, for_tuning=True)
@@ -92,17 +96,11 @@ def train(
 ) -> None:
     """Train a model on your pictures."""
     given = dict(locals())
-    from pydantic import ValidationError
-
-    from denoised.settings import read_settings
-    from denoised.training import run
-    from denoised.training.plan import Flags
-
     try:
         flags = Flags(**{name: given[name] for name in Flags.model_fields})
     except ValidationError as error:
         raise UserError(f"bad flag: {describe(error)}") from error
-    if not run.train(data, out, flags, steps, minutes, read_settings()):
+    if not training.train(data, out, flags, steps, minutes, read_settings()):
         raise typer.Exit(130)
 
 
@@ -120,24 +118,13 @@ def evaluate(
     as_json: Annotated[bool, typer.Option("--json", help="Print the figures as JSON.")] = False,
 ) -> None:
     """Measure bits per dimension and sample quality."""
-    from denoised.cli.reports import print_evaluation
-    from denoised.evaluation.run import evaluate
-    from denoised.jobs.request import GenerateRequest
-    from denoised.jobs.resolving import resolve
-    from denoised.jobs.validation import validate
-    from denoised.model.cards import card_of
-    from denoised.model.loading import load_pipeline
-    from denoised.model.memory_errors import explain_out_of_memory
-    from denoised.model.sampling.samplers import check_name
-    from denoised.settings import parse_model, read_settings
-
     asked = validate(GenerateRequest, {"sampler": sampler, "steps": steps, "guidance": guidance})
     check_name(sampler, "bad flag", allow_fitted=True)
     spec = parse_model(model)
     pipeline = load_pipeline(spec.source, read_settings())
     request = resolve(asked, card_of(spec.name, pipeline.samplers))  # The very defaults that a caller would get.
     with explain_out_of_memory(f"{pipeline.device} is out of memory; free some, or give --images 0 or fewer --samples"):
-        result = evaluate(pipeline, request, data, images, samples, sheet)
+        result = evaluating.evaluate(pipeline, request, data, images, samples, sheet)
     if as_json:
         print(result.model_dump_json(indent=2))
     else:

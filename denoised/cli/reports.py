@@ -2,17 +2,16 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.table import Table
 
-if TYPE_CHECKING:
-    from denoised.evaluation.run import Evaluation
-    from denoised.model.sampling.fitted import Calibration, Fit
+lazy from denoised.evaluation.run import Evaluation
+lazy from denoised.model.sampling.fitted import Calibration, Fit
+lazy from denoised.model.sampling.samplers import FLOW_SAMPLER
 
 
-def print_calibration(calibration: "Calibration", path: Path, own_sampler: str | None, flow_is_safe: bool) -> None:
+def print_calibration(calibration: Calibration, path: Path, own_sampler: str | None, flow_is_safe: bool) -> None:
     _print_fits(calibration.fits.values())
     if not flow_is_safe:
         print(
@@ -32,14 +31,12 @@ def print_calibration(calibration: "Calibration", path: Path, own_sampler: str |
     print(f"Saved to {path}. Workers read it when they start.")
 
 
-def print_distilling(fit: "Fit", out: Path) -> None:
+def print_distilling(fit: Fit, out: Path) -> None:
     _print_fits([fit])
     print(f"Serve it with: denoised serve --model {out}")
 
 
-def _print_fits(fits: Iterable["Fit"]) -> None:
-    from denoised.model.sampling.samplers import FLOW_SAMPLER
-
+def _print_fits(fits: Iterable[Fit]) -> None:
     table = Table("steps", "sampler", "fidelity, dB", "worst of 32", "detail", title="On seeds that were not fitted")
     for fit in fits:
         for name, quality in (("fitted", fit.quality), (FLOW_SAMPLER, fit.general)):
@@ -49,7 +46,7 @@ def _print_fits(fits: Iterable["Fit"]) -> None:
     Console().print(table)
 
 
-def print_evaluation(evaluation: "Evaluation") -> None:
+def print_evaluation(evaluation: Evaluation) -> None:
     if likelihood := evaluation.likelihood:
         given = ", given their classes" if likelihood.given_class else ""
         print(

@@ -3,14 +3,27 @@
 import logging
 import os
 import signal
+import socket
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
-if TYPE_CHECKING:
-    from denoised.settings import Settings
+lazy from denoised.app import server
+lazy from denoised.app.main import create_app
+lazy from denoised.launch.listener import listen, url_of
+lazy from denoised.launch.stack import run_stack, run_webhooks, run_workers
+lazy from denoised.model.runtime.devices import visible
+lazy from denoised.queue.connection import Connection
+lazy from denoised.queue.scripts import Unreachable
+lazy from denoised.queue.webhook_workers import run_pool
+lazy from denoised.queue.worker import host_has_worker
+lazy from denoised.results.storage import Storage
+lazy from denoised.settings import Settings, misspelt_variables, parse_models, read_settings
+lazy from denoised.webhooks import delivery
+lazy from denoised.webhooks.signing import check_secret
+lazy from denoised.worker.main import Worker, load
 
 log = logging.getLogger(__name__)
 
@@ -30,9 +43,7 @@ DataDir = Annotated[
 ]
 
 
-def _settings(**flags: Any) -> "Settings":
-    from denoised.settings import misspelt_variables, read_settings
-
+def _settings(**flags: Any) -> Settings:
     for name, meant in misspelt_variables().items():
         log.warning("%s is not a setting, and is ignored; did you mean %s?", name, meant)
         del os.environ[name]  # Or each child would say so again.
@@ -41,9 +52,6 @@ def _settings(**flags: Any) -> "Settings":
 
 def serve(model: Models = None, host: Host = None, port: Port = None, data_dir: DataDir = None) -> None:
     """Run the API, a worker for each device, webhook workers and, unless DENOISED_REDIS_URL is set, a private Redis."""
-    from denoised.launch.stack import run_stack
-    from denoised.webhooks.signing import check_secret
-
     settings = _settings(models=model, host=host, port=port, data_dir=data_dir)
     check_secret(settings)
     raise typer.Exit(run_stack(settings))
@@ -56,12 +64,6 @@ def api(
     only: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
 ) -> None:
     """Run the API alone, on the Redis at DENOISED_REDIS_URL."""
-    import socket
-
-    from denoised.app import server
-    from denoised.app.main import create_app
-    from denoised.launch.listener import listen, url_of
-
     settings = _settings(host=host, port=port)
     listener = listen(settings) if fd is None else socket.socket(fileno=fd)
     app = create_app(settings, only or [])
@@ -75,13 +77,6 @@ def worker(model: Models = None) -> None:
     """Run a worker for each visible GPU, or one on the CPU, on the Redis at DENOISED_REDIS_URL."""
     for number in (signal.SIGTERM, signal.SIGINT):  # While loading, there is nothing to hand back.
         signal.signal(number, lambda *_: sys.exit(0))
-    from denoised.launch.stack import run_workers
-    from denoised.model.runtime.devices import visible
-    from denoised.queue.connection import Connection
-    from denoised.results.storage import Storage
-    from denoised.settings import parse_models
-    from denoised.worker.main import Worker, load
-
     settings = _settings(models=model)
     specs, devices = parse_models(settings.models), visible(settings.device)
     if len(devices) > 1:
@@ -94,12 +89,6 @@ def worker(model: Models = None) -> None:
 
 def webhooks(queue: Annotated[str | None, typer.Option(hidden=True)] = None) -> None:
     """Deliver webhooks with RQ's workers, on the Redis at DENOISED_REDIS_URL."""
-    from denoised.launch.stack import run_webhooks
-    from denoised.queue.connection import Connection
-    from denoised.queue.webhook_workers import run_pool
-    from denoised.webhooks import delivery
-    from denoised.webhooks.signing import check_secret
-
     settings = _settings()
     check_secret(settings)
     if queue:
@@ -114,10 +103,6 @@ def webhooks(queue: Annotated[str | None, typer.Option(hidden=True)] = None) -> 
 
 def health() -> None:
     """Succeed if a worker on this host is serving; for container health checks."""
-    from denoised.queue.connection import Connection
-    from denoised.queue.scripts import Unreachable
-    from denoised.queue.worker import host_has_worker
-
     try:
         serving = host_has_worker(Connection(_settings()))
     except Unreachable as error:

@@ -2,13 +2,12 @@
 
 import re
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 REDIS_STORE = "redis"  # The id of the one store that every process can reach.
 INPUT_NAMES = ("source", "mask")
 STATE_PREFIX = "state:"
 
-Key = TypeVar("Key")
 
 _PLACE = re.compile(rb"([\w-]+) ([\w-]+) (\d{1,12}) (\d{1,12})")
 
@@ -27,7 +26,7 @@ class Place(NamedTuple):
         return self.start + self.length
 
 
-def parse_places(texts: Mapping[Key, bytes | None]) -> dict[Key, Place]:
+def parse_places[Key](texts: Mapping[Key, bytes | None]) -> dict[Key, Place]:
     """Those that are missing or damaged are left out."""
     matches = {key: _PLACE.fullmatch(text) for key, text in texts.items() if text}
     return {key: Place(m[1].decode(), m[2].decode(), int(m[3]), int(m[4])) for key, m in matches.items() if m}

@@ -1,15 +1,13 @@
 """Whether a prompt fits its text encoder. Nothing is ever cut, since the end of a prompt may be what matters."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+
+lazy from tokenizers import Tokenizer
 
 from denoised.errors import UserError
 
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
-
-def check_length(name: str, text: str, tokenizers: Sequence["Tokenizer"], most: int) -> None:
+def check_length(name: str, text: str, tokenizers: Sequence[Tokenizer], most: int) -> None:
     """`most` counts the marks at either end, which the message leaves out. The message never quotes the text."""
     for tokenizer in tokenizers:
         tokenizer.no_truncation()

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -13,7 +13,6 @@ SEEDS = 2**32
 LEAST_WEIGHT = 0.25  # However small a picture, each evaluation reads all the weights.
 FITTED = "fitted"  # The sampler whose tables come from calibration.
 
-Class = TypeVar("Class")
 Precision = Literal["fp32", "bf16", "fp16", "int8"]
 Repaint = Literal["white", "black", "transparent", "opaque"]
 
@@ -22,7 +21,7 @@ def seed_of(first: int, index: int) -> int:
     return (first + index) % SEEDS
 
 
-def class_of(seed: int, classes: Sequence[Class]) -> Class:
+def class_of[Class](seed: int, classes: Sequence[Class]) -> Class:
     """For a request with no label: consecutive seeds take the classes in turn."""
     return classes[seed % len(classes)]
 

@@ -2,14 +2,12 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
 from denoised.errors import UserError
 from denoised.jobs.request import EditRequest, GenerateRequest
-
-Fields = TypeVar("Fields", bound=GenerateRequest)
 
 _ADVICE = {
     **dict.fromkeys(("text", "inputs"), "use prompt"),
@@ -31,7 +29,7 @@ _ADVICE = {
 _NOT_QUOTED = ("metadata", "webhook", "prompt", "negative_prompt")  # They may be long, or secret.
 
 
-def validate(kind: type[Fields], fields: Mapping[str, Any]) -> Fields:
+def validate[Fields: GenerateRequest](kind: type[Fields], fields: Mapping[str, Any]) -> Fields:
     try:
         return kind.model_validate(fields)
     except ValidationError as error:

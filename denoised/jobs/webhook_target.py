@@ -20,7 +20,7 @@ def check_url(text: str, listed_hosts: list[str]) -> httpx.URL:
     try:
         url = httpx.URL(text.strip())
         is_valid = url.scheme in _DEFAULT_PORTS and url.host and 0 < port_of(url) < 2**16
-    except (httpx.InvalidURL, ValueError):
+    except httpx.InvalidURL, ValueError:
         is_valid = False
     if not is_valid:
         raise UserError("webhook must be a whole http:// or https:// URL")

@@ -27,7 +27,7 @@ class Child:
     inherits: tuple[int, ...] = ()
     before_start: Callable[[], None] | None = None
     while_running: Callable[[], None] | None = None  # Called a few times a second.
-    process: "subprocess.Popen[bytes] | None" = None
+    process: subprocess.Popen[bytes] | None = None
     started_at: float = 0.0
     delay: float = 0.0
     due_at: float = 0.0
@@ -58,7 +58,7 @@ class Supervisor:
         self._children: list[Child] = []
         self._interruptions = 0
 
-    def __enter__(self) -> "Supervisor":
+    def __enter__(self) -> Supervisor:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) is not signal.SIG_IGN or number != signal.SIGHUP:  # Heed nohup.
                 signal.signal(number, self._interrupt)
@@ -101,7 +101,7 @@ class Supervisor:
     def _interrupt(self, *_: object) -> None:
         self._interruptions += 1
 
-    def _stop(self, process: "subprocess.Popen[bytes]") -> None:
+    def _stop(self, process: subprocess.Popen[bytes]) -> None:
         """Ask first. A second Ctrl-C, or a child that takes too long, ends it at once."""
         process.terminate()
         process.send_signal(signal.SIGCONT)
@@ -112,7 +112,7 @@ class Supervisor:
         process.wait()
 
 
-def _end_group(process: "subprocess.Popen[bytes]") -> None:
+def _end_group(process: subprocess.Popen[bytes]) -> None:
     """The process, and those that it forked. Each child leads a group of its own."""
     with suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)

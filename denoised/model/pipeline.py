@@ -43,7 +43,7 @@ class Pipeline:
     kernels: Kernels | None = None  # For an autoencoder on a CPU.
 
     @classmethod
-    def untuned(cls, checkpoint: Checkpoint, batch: int = 64) -> "Pipeline":
+    def untuned(cls, checkpoint: Checkpoint, batch: int = 64) -> Pipeline:
         """Around the plain network and with no calibration, so that it costs nothing to make."""
         return cls(checkpoint, plain(checkpoint.unet), SamplerSet(checkpoint), batch)
 

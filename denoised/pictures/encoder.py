@@ -35,7 +35,7 @@ class Encoder:
             raise MemoryError("the process that makes PNGs was killed") from error  # The likeliest cause.
 
 
-def _start() -> "subprocess.Popen[bytes]":
+def _start() -> subprocess.Popen[bytes]:
     # In a session of its own, so that it outlasts a Ctrl-C for as long as there are pictures to deliver.
     command = [sys.executable, "-P", "-m", __name__]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
@@ -45,7 +45,7 @@ def _serve() -> None:
     with suppress(EOFError, BrokenPipeError):
         while True:
             pictures, records = pickle.load(sys.stdin.buffer)
-            sys.stdout.buffer.write(pickle.dumps(list(map(png.encode, pictures, records))))
+            sys.stdout.buffer.write(pickle.dumps(list(map(png.encode, pictures, records, strict=True))))
             sys.stdout.buffer.flush()
 
 

@@ -26,7 +26,7 @@ class Picture(NamedTuple):
     transparent: bool  # Anywhere in the file, cropped parts included.
     original_size: tuple[int, int]  # Upright (width, height).
 
-    def scaled(self, low: float, high: float) -> "Picture":
+    def scaled(self, low: float, high: float) -> Picture:
         return self._replace(colour=((self.colour - low) / (high - low)).clip(0, 1), deep=False) if self.deep else self
 
     def flattened(self, channels: int) -> np.ndarray:
@@ -115,9 +115,7 @@ def read(
 
 
 def _scale_colour_key(image: Image.Image) -> None:
-    """Pillow rescales a PNG's samples to 8 bits, but not the colour that it declares transparent."""
+    """Pillow rescales a PNG's 16-bit colours to 8 bits, but not the colour that it declares transparent."""
     key, packing = image.info.get("transparency"), image.tile[0].args if image.format == "PNG" else None  # type: ignore[attr-defined]
     if key is not None and packing == "RGB;16B":
         image.info["transparency"] = tuple(sample >> 8 for sample in key)
-    elif key is not None and packing in ("L;2", "L;4"):
-        image.info["transparency"] = key * 255 // (2 ** int(packing[2]) - 1)

@@ -13,6 +13,7 @@ from denoised.queue.connection import Connection
 from denoised.queue.scripts import Unreachable
 from denoised.results.folder_store import ID_FILE, FolderStore
 from denoised.results.store import Store
+lazy from denoised.results.s3_store import S3Store  # obstore starts threads, and takes memory.
 
 
 class Bucket(NamedTuple):
@@ -24,8 +25,6 @@ def open_store(connection: Connection) -> Store | None:
     """None for Redis."""
     location = parse_url(connection.settings.results_url)
     if isinstance(location, Bucket):
-        from denoised.results.s3_store import S3Store  # obstore starts threads, and takes memory.
-
         store = S3Store(*location)
         store.check()
         return store

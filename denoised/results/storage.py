@@ -5,7 +5,7 @@ import secrets
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from denoised.jobs.place import REDIS_STORE, Place
 from denoised.queue.connection import Connection
@@ -17,8 +17,6 @@ SMALL_BYTES = 256 * 2**10  # Inputs and states up to this stay in Redis, where a
 OBJECT_BYTES = 32 * 2**20
 PIECE_BYTES = 512 * 2**10
 UPLOADER = "upload"  # The writer of an edit's inputs. A worker writes as its claim's execution.
-
-Key = TypeVar("Key")
 
 
 class ObjectName(NamedTuple):
@@ -32,7 +30,7 @@ class ObjectName(NamedTuple):
         return "-".join(map(str, self))
 
     @classmethod
-    def parse(cls, name: str) -> "ObjectName | None":
+    def parse(cls, name: str) -> ObjectName | None:
         match = re.fullmatch(r"([0-9a-f]+)-([0-9a-f]{32})-(\w+)-(\d+)-([0-9a-f]{8})", name, re.ASCII)
         return match and cls(match[1], match[2], match[3], int(match[4]), match[5])
 
@@ -66,7 +64,7 @@ class Storage:
             raise
         return places
 
-    def read(self, places: Mapping[Key, Place]) -> Iterator[tuple[Key, bytes]]:
+    def read[Key](self, places: Mapping[Key, Place]) -> Iterator[tuple[Key, bytes]]:
         """In the given order. Small neighbours in one object are fetched together."""
         for group in _neighbours(places):
             first, last = places[group[0]], places[group[-1]]
@@ -100,7 +98,7 @@ class Storage:
         return places
 
 
-def _neighbours(places: Mapping[Key, Place]) -> Iterator[list[Key]]:
+def _neighbours[Key](places: Mapping[Key, Place]) -> Iterator[list[Key]]:
     """Runs of files that follow each other in one object, and together fit in a piece."""
     group: list[Key] = []
     for key, place in places.items():

@@ -28,7 +28,7 @@ class LearningNetwork:
         kind, pixels = pipeline.device.type, math.prod(pipeline.checkpoint.shape[1:])
         self.batch = min(math.ceil(BATCH_PIXELS[kind] / pixels), MOST_BATCH[kind])
         self.unet = copy.deepcopy(pipeline.checkpoint.unet).requires_grad_()
-        self.unet.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.unet.to(memory_format=torch.channels_last)
         self._optimiser = Optimiser(self.unet)
         self._network = Conditioned(self.unet, has_bf16_gradients(pipeline), compiled)
 

@@ -5,14 +5,11 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 from torch import distributed
 
 from denoised.model.runtime import devices
-
-Value = TypeVar("Value")
 
 
 def own_device(wanted: str) -> torch.device:
@@ -47,7 +44,7 @@ def leads() -> bool:
     return not distributed.is_initialized() or distributed.get_rank() == 0
 
 
-def from_each(value: Value) -> list[Value]:
+def from_each[Value](value: Value) -> list[Value]:
     """In order of rank."""
     if not distributed.is_initialized():
         return [value]

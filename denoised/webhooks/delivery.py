@@ -49,7 +49,7 @@ def deliver(delivery_id: str, target: str, job: str) -> None:
             error = f"it answered {status}" + (", and redirects are not followed" if 300 <= status < 400 else "")
     except UserError as refusal:
         error = str(refusal)
-    except (httpx.TimeoutException, TooSlow):
+    except httpx.TimeoutException, TooSlow:
         error = "it did not answer in time"
     except httpx.HTTPError as failure:
         error = f"it could not be reached ({failure if isinstance(failure, httpx.ConnectError) else 'a bad answer'})"

@@ -19,7 +19,7 @@ def key_of(secret: str | None) -> bytes:
     try:
         encoded = (secret or "").strip().removeprefix("whsec_")
         key = base64.b64decode(encoded + "=" * (-len(encoded) % 4), validate=True)
-    except (binascii.Error, ValueError):
+    except binascii.Error, ValueError:
         key = b""
     if len(key) < FEWEST_KEY_BYTES:
         raise UserError(

@@ -4,17 +4,14 @@ import math
 import time
 from collections import deque
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+
+lazy import numpy as np
 
 from denoised.jobs.job import UNDRAWN
 from denoised.jobs.request import ResolvedRequest, evaluations_per_step
 from denoised.queue.worker import Claim
-
-if TYPE_CHECKING:  # The scheduler needs no torch.
-    import numpy as np
-
-    from denoised.model.sampling.planes import Plane
-    from denoised.model.sampling.row import Recipe, Row
+lazy from denoised.model.sampling.planes import Plane
+lazy from denoised.model.sampling.row import Recipe, Row
 
 MALFORMED = "its payload in the queue is malformed"
 BACKLOG_BYTES = 16 * 2**20  # Of pixels that await delivery. Past it, a task's denoising waits.
@@ -75,7 +72,7 @@ class Task:
         """Whether there is something to report that a caller may be waiting for."""
         return bool(self.decoded or self.unsent or self.withheld or self.error or self.lacks_memory)
 
-    def put(self, index: int, row: "Row") -> None:
+    def put(self, index: int, row: Row) -> None:
         """A row that has just begun, been restored or taken a step."""
         before = self.rows.get(index)
         self.evaluations_left -= (row.step - (before.step if before else 0)) * self.evaluations_per_step

@@ -5,9 +5,6 @@ So a small model's job waits for one turn of a large model, and not for one betw
 
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
-from typing import TypeVar
-
-Taker = TypeVar("Taker", bound=Hashable)
 
 
 class Turns:
@@ -15,7 +12,7 @@ class Turns:
         self._seconds_had: defaultdict[Hashable, float] = defaultdict(float)
         self._clock = 0.0
 
-    def next_of(self, waiting: Sequence[Taker]) -> Taker:
+    def next_of[Taker: Hashable](self, waiting: Sequence[Taker]) -> Taker:
         for taker in waiting:  # Time spent idle earns nothing.
             self._seconds_had[taker] = max(self._seconds_had[taker], self._clock)
         chosen = min(waiting, key=self._seconds_had.__getitem__)

@@ -32,5 +32,5 @@ class Machine:
         return {_VARIABLE: json.dumps(asdict(self)), "PYTHONPATH": os.pathsep.join(filter(None, paths))}
 
     @classmethod
-    def from_environment(cls) -> "Machine":
+    def from_environment(cls) -> Machine:
         return cls(**json.loads(os.environ.get(_VARIABLE, "{}")))

@@ -29,6 +29,7 @@ def simulate(machine: Machine | None = None) -> Iterator[Simulator]:
         for name in dir(runtime):
             if not name.startswith("_"):
                 patches.enter_context(patch.object(torch.cuda, name, getattr(runtime, name)))
+        patches.enter_context(patch.object(torch.accelerator, "current_stream", runtime.current_stream))
         patches.enter_context(patch.object(torch.version, "cuda", simulator.machine.cuda))
         patches.enter_context(patch.object(torch, "compile", partial(_compile, simulator.machine)))
         patches.enter_context(_autocast_on_the_cpu())

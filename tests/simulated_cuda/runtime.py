@@ -15,8 +15,11 @@ Device = torch.device | str | int | None
 class Stream:
     """Every operator has ended when it returns, so there is nothing to wait for."""
 
-    def wait_stream(self, other: "Stream") -> None:
+    def wait_stream(self, other: Stream) -> None:
         pass
+
+    def is_capturing(self) -> bool:
+        return torch.cuda.is_current_stream_capturing()
 
 
 class Event:
@@ -62,7 +65,7 @@ class Runtime:
     def is_available(self) -> bool:
         try:
             self._simulator.start()
-        except (RuntimeError, AssertionError):
+        except RuntimeError, AssertionError:
             return False
         return True
 

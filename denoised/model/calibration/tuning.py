@@ -44,7 +44,7 @@ class Budget(NamedTuple):
     compiles: bool  # The network and its gradient, which takes minutes more.
 
     @classmethod
-    def of(cls, minutes: float, runner: ModelRunner) -> "Budget":
+    def of(cls, minutes: float, runner: ModelRunner) -> Budget:
         is_worth_it = minutes >= COMPILE_FROM_MINUTES and runner.form == "compiled" and runner.device.type == "cpu"
         return cls(60 * minutes, is_worth_it and compiler.can_compile_in_process(runner.device))
 

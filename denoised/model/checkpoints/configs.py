@@ -3,13 +3,12 @@
 import json
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from denoised.errors import UserError, describe
 
-Parsed = TypeVar("Parsed", bound=BaseModel)
 Config = dict[str, Any]
 
 
@@ -22,7 +21,7 @@ def read_json(path: Path) -> Config:
         raise UserError(f"{path.name} is not a JSON object ({error})") from error
 
 
-def parse(kind: type[Parsed], config: Config, path: Path, ignored: Collection[str] = ()) -> Parsed:
+def parse[Parsed: BaseModel](kind: type[Parsed], config: Config, path: Path, ignored: Collection[str] = ()) -> Parsed:
     """Names that start with an underscore are diffusers' own notes."""
     try:
         return kind.model_validate({k: v for k, v in config.items() if k not in ignored and not k.startswith("_")})

@@ -8,7 +8,6 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
 import safetensors
 import torch
@@ -18,7 +17,6 @@ from denoised.errors import UserError
 from denoised.model.memory_errors import is_out_of_memory
 from denoised.model.networks.deferred import defer
 
-Network = TypeVar("Network", bound=nn.Module)
 Rename = Callable[[str], str | None]  # It gives None for a tensor that is to be ignored.
 
 _OLD_ATTENTION_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
@@ -58,7 +56,7 @@ class StoredTensors(Mapping[str, Tensor]):
         return len(self._readers)
 
 
-def fill(network: Network, stored: StoredTensors, deferred: Collection[nn.Module] = ()) -> Network:
+def fill[Network: nn.Module](network: Network, stored: StoredTensors, deferred: Collection[nn.Module] = ()) -> Network:
     """From exactly its tensors. The weights of the `deferred` layers are left in their files."""
     _check_match({str(stored.rename(name)): tuple(tensor.shape) for name, tensor in export(network).items()}, stored)
 

@@ -105,10 +105,10 @@ class Schedule(BaseModel):
         """The inverse of `sigma`, held within the process."""
         return np.interp(np.log(sigmas), self.log_sigmas, np.arange(self.num_train_timesteps))
 
-    def level(self, timesteps: ArrayLike) -> "NoiseLevel":
+    def level(self, timesteps: ArrayLike) -> NoiseLevel:
         return NoiseLevel(self.sigma(timesteps))
 
-    def readout(self, level: "NoiseLevel") -> Floats:
+    def readout(self, level: NoiseLevel) -> Floats:
         """Weights of (x, network output) in x₀, then in ε: shape (..., 4)."""
         a, s = level.a, level.s
         zero, one = np.zeros_like(a), np.ones_like(a)
@@ -157,11 +157,11 @@ class NoiseLevel:
     def s(self) -> Floats:
         return self.sigma * self.a
 
-    def following(self, final: float = 0.0) -> "NoiseLevel":
+    def following(self, final: float = 0.0) -> NoiseLevel:
         """Where each step of a descent through these levels lands."""
         return NoiseLevel(np.append(self.sigma[1:], final))
 
-    def posterior(self, lower: "NoiseLevel") -> Posterior:
+    def posterior(self, lower: NoiseLevel) -> Posterior:
         """Ho et al. 2020, eq. 7, between any two levels."""
         beta, kept = 1 - (self.a / lower.a) ** 2, (lower.s / self.s) ** 2
         return Posterior(lower.a * beta / self.s**2, self.a / lower.a * kept, beta * kept, beta)

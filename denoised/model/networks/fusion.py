@@ -40,7 +40,7 @@ def fused(original: nn.Module, dtype: torch.dtype, for_compiler: bool = False) -
         if isinstance(module, Resnet) and for_compiler and on_cpu:
             module.conv1, module.conv2 = WinogradConv(module.conv1), WinogradConv(module.conv2)
     read_deferred(network.to(dtype))
-    network.requires_grad_(False).to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    network.requires_grad_(False).to(memory_format=torch.channels_last)
     if for_compiler:
         fold_norms(network, original)  # The original's are still in fp32.
     return Tuned(network, dtype)

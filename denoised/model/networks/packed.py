@@ -44,7 +44,7 @@ class PackedGatedGelu(nn.Module):
 
     def __init__(self, weight: Tensor, bias: Tensor) -> None:
         super().__init__()
-        self.value, self.gate = map(PackedLinear, weight.chunk(2), bias.chunk(2))
+        self.value, self.gate = map(PackedLinear, weight.chunk(2), bias.chunk(2), strict=True)
 
     def forward(self, x: Tensor) -> Tensor:
         return self.value.then_multiply(x, self.gate.then_gelu(x))

@@ -89,11 +89,14 @@ class StripResnet(nn.Module):
 class StripNorm(nn.Module):
     """The last norm of a network, with its activation."""
 
+    columns = None  # Only a tuned table modulates this norm, and networks in strips have none.
+
     def __init__(self, norm: Norm, kernels: Kernels) -> None:
         super().__init__()
+        assert norm.columns is None
         self._activation = partial(_activation, kernels, FoldedNorm(norm))
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, modulation: None = None) -> Tensor:
         maps, rows = _maps(x), max(4 * TILES_IN_A_STRIP // x.shape[3], 1)
         outputs = torch.empty_like(maps)
         for each, output in zip(maps, outputs, strict=True):

@@ -22,7 +22,7 @@ class TextEncoder:
         self.tokenizer_files: list[str] = [model.tokenizer.backend_tokenizer.to_str() for model in models]
         self._counters = [Tokenizer.from_str(file) for file in self.tokenizer_files]
 
-    def to(self, device: torch.device) -> "TextEncoder":
+    def to(self, device: torch.device) -> TextEncoder:
         for model in self._models:
             model.network.to(device)
         return self

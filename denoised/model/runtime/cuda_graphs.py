@@ -1,27 +1,40 @@
 """A network's kernels on a GPU: captured once, and replayed in one launch."""
 
-from collections.abc import Callable, Iterable
-
 import torch
 from torch import Tensor
 
-from denoised.model.runtime.tiles import Program
+from denoised.model.runtime.tiles import Program, joined
+
+WARM_UP_CALLS = 2
+
+
+class Lanes:
+    """Tiles side by side, each on its own stream. They all run the kernels of one tile, and so give its bits."""
+
+    def __init__(self, program: Program, tile: int, count: int) -> None:
+        self._program, self._tile = program, tile
+        self._streams = [torch.cuda.Stream() for _ in range(count)]
+
+    def __call__(self, x: Tensor, condition: Tensor) -> Tensor:
+        main, outputs = torch.cuda.current_stream(), []
+        lanes = list(zip(self._streams, x.split(self._tile), condition.split(self._tile), strict=False))
+        for stream, *inputs in lanes:
+            stream.wait_stream(main)
+            with torch.cuda.stream(stream):
+                outputs.append(self._program(*(each.clone() for each in inputs)))  # Kernels count on alignment.
+        for stream, *_ in lanes:
+            main.wait_stream(stream)
+        return joined(outputs)
 
 
 class CudaGraph:
-    def __init__(self, program: Program, x: Tensor, condition: Tensor, pool: "torch.cuda._POOL_HANDLE") -> None:
+    def __init__(self, program: Program, x: Tensor, condition: Tensor, pool: torch.cuda._POOL_HANDLE) -> None:
         self._program = program  # The graph reads its weights.
-        self._x, self._condition = x.clone(), condition.clone()
-        side = torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):  # Libraries allocate on first use, which a capture cannot hold.
-            for _ in range(3):
-                program(self._x, self._condition)
-        torch.cuda.current_stream().wait_stream(side)
+        self._x, self._condition = x, condition
         self._graph = torch.cuda.CUDAGraph()
         # After a capture that fails, torch would stay on the capture's stream.
         with torch.cuda.stream(torch.cuda.current_stream()), torch.cuda.graph(self._graph, pool=pool):
-            self._output = program(self._x, self._condition)
+            self._output = program(x, condition)
 
     def __call__(self, x: Tensor, condition: Tensor) -> Tensor:
         self._x.copy_(x)
@@ -30,9 +43,10 @@ class CudaGraph:
         return self._output.clone()  # The next graph of its pool may overwrite it.
 
 
-def graphs(
-    program: Program, sizes: Iterable[int], example: Callable[[int], tuple[Tensor, Tensor]]
-) -> dict[int, Program]:
-    """One for each number of rows. The largest comes first, so that the others fit in its memory."""
-    pool = torch.cuda.graph_pool_handle()
-    return {size: CudaGraph(program, *example(size), pool) for size in sorted(sizes, reverse=True)}
+def graphs(program: Program, tile: int, x: Tensor, condition: Tensor) -> dict[int, Program]:
+    """One for each whole number of tiles, up to the rows of the example, which becomes their input."""
+    lanes, pool = Lanes(program, tile, len(x) // tile), torch.cuda.graph_pool_handle()
+    for _ in range(WARM_UP_CALLS):  # Libraries allocate on first use, which a capture cannot hold.
+        lanes(x, condition)
+    # The largest comes first, so that the others fit in its memory.
+    return {rows: CudaGraph(lanes, x[:rows], condition[:rows], pool) for rows in range(len(x), 0, -tile)}

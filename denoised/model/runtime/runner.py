@@ -29,6 +29,7 @@ COMPILE_FROM_FLOP = 1e8  # For smaller networks, compiling takes longer than it 
 KERNELS_FROM_FLOP = 1e10  # For smaller networks, calling them costs more than they save.
 LARGE_TILE_UP_TO_FLOP = 1e11  # Beyond this one row amortises its weights, and more only lengthen a step.
 TILES_PER_BATCH = 4
+GUIDED_ROWS = 2  # Of one picture. A large network's tile is no larger, so that a lone picture pays for no padding.
 CACHED_CONDITION_BYTES = 256 * 2**20  # Ten thousand of the default architecture's; two thousand with a tuned table.
 
 
@@ -84,7 +85,7 @@ class ModelRunner:
         return Tiles({1: self._tuned or fused(self._unet, self._dtype)})
 
     def _embed(self, timesteps: Sequence[float], conditions: Sequence[Condition]) -> Tensor:
-        return torch.stack(list(map(self._embedding, timesteps, conditions)))
+        return torch.stack(list(map(self._embedding, timesteps, conditions, strict=True)))
 
     def _probe(self, rows: int) -> tuple[Tensor, Tensor]:
         """Noise at timesteps across the process; the first rows are the same whatever `rows` is."""
@@ -95,13 +96,18 @@ class ModelRunner:
         timesteps, conditions = [last // (1 + i % 4) for i in range(rows)], [self._unet.any_condition()] * rows
         return torch.stack(noise).to(self.device), self._embed(timesteps, conditions)
 
+    def _filling_rows(self) -> int:
+        return devices.filling_rows(self.device, self.flop, math.prod(self.checkpoint.state_shape[1:]))
+
     def _choose_form(self, precision: str, compiled: bool) -> None:
         probe = self._probe(1)
         expected, self.flop = _evaluate_and_count(self._unet, *probe)
-        tile = devices.filling_rows(self.device, self.flop, math.prod(self.checkpoint.state_shape[1:]))
+        tile = self._filling_rows()
         if self.flop < LARGE_TILE_UP_TO_FLOP:
             probe = self._probe(2)
             expected = self._unet(*probe)
+        else:
+            tile = min(tile, GUIDED_ROWS)
         forms = self._forms(precision == "int8", compiled)
         for self.form, self.precision, build in forms:
             self._tuned = self.kernels = None  # The next form needs their memory.
@@ -168,8 +174,8 @@ class ModelRunner:
             return self._graphs(program, rows)
 
     def _graphs(self, program: Program, rows: int) -> dict[int, Program]:
-        largest = rows * TILES_PER_BATCH if self.flop < LARGE_TILE_UP_TO_FLOP else rows
-        return cuda_graphs.graphs(program, {1, rows, largest}, self._probe)
+        lanes = TILES_PER_BATCH if self.flop < LARGE_TILE_UP_TO_FLOP else self._filling_rows() // rows
+        return cuda_graphs.graphs(program, rows, *self._probe(rows * min(lanes, TILES_PER_BATCH)))
 
     def _with_kernels(self, rows: int) -> dict[int, Program]:
         unet = self._unet

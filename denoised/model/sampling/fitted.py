@@ -31,7 +31,7 @@ class Mix(BaseModel):
     offset: list[list[list[float]]]
 
     @classmethod
-    def of(cls, mix: BandMix) -> "Mix":
+    def of(cls, mix: BandMix) -> Mix:
         gains, offset = (each.double().round(decimals=STORED_DECIMALS).tolist() for each in (mix.gains, mix.offset))
         return cls(gains=gains, offset=offset)
 
@@ -46,7 +46,7 @@ class Numbers(BaseModel):
     adjustments: list[bytes] = []  # A tuned table has one for each step, in fp16.
 
     @classmethod
-    def of(cls, table: Table) -> "Numbers":
+    def of(cls, table: Table) -> Numbers:
         adjustments = [each.columns.detach().cpu().numpy().astype("<f2").tobytes() for each in table.adjustments]
         return cls(timesteps=table.timesteps.tolist(), mixes=list(map(Mix.of, table.mixes)), adjustments=adjustments)
 
@@ -86,7 +86,7 @@ class Calibration(BaseModel):
     default_steps: int | None  # None where no fitted table is good enough to be the default.
     fits: dict[int, Fit]
     made_at: float = 0  # Unix time. Format 1 lacks it, and so is the oldest.
-    earlier: list["Calibration"] = Field([], repr=False)  # Kept because jobs, PNGs and sets name their tables.
+    earlier: list[Calibration] = Field([], repr=False)  # Kept because jobs, PNGs and sets name their tables.
 
     @property
     def is_tuned(self) -> bool:
@@ -96,7 +96,7 @@ class Calibration(BaseModel):
     def is_for(self, checkpoint: Checkpoint) -> bool:
         return self.fingerprint == (checkpoint.first_fingerprint if self.format == 1 else checkpoint.fingerprint)
 
-    def following(self, history: list["Calibration"]) -> "Calibration":
+    def following(self, history: list[Calibration]) -> Calibration:
         """This one as the latest of them."""
         newest = max((calibration.made_at for calibration in history), default=0)
         return self.model_copy(update={"made_at": max(time.time(), newest + 1), "earlier": history})

@@ -16,7 +16,7 @@ class Plane:
 
     __slots__ = ("index", "pool")
 
-    def __init__(self, pool: "PlanePool", index: int) -> None:
+    def __init__(self, pool: PlanePool, index: int) -> None:
         self.pool, self.index = pool, index
 
     def __del__(self) -> None:

@@ -56,7 +56,7 @@ class Row(NamedTuple):
     def done(self) -> bool:
         return self.step == len(self.recipe.table)
 
-    def stepped(self, x: Plane, estimate: Plane, history: tuple[Plane, ...]) -> "Row":
+    def stepped(self, x: Plane, estimate: Plane, history: tuple[Plane, ...]) -> Row:
         return Row(self.recipe, self.condition, self.noise, self.step + 1, x, estimate, history)
 
 

@@ -34,7 +34,7 @@ def restore(state: bytes, start: Row, signature: str) -> Row:
     try:
         tensors = safetensors.torch.load(state)
         (version, step), planes = tensors["position"].tolist(), tensors["planes"]
-    except (safetensors.SafetensorError, KeyError, ValueError):
+    except safetensors.SafetensorError, KeyError, ValueError:
         return start
     if not (1 <= version <= STATE_FORMAT and 0 <= step < len(start.recipe.table)):
         return start

@@ -33,7 +33,7 @@ class Batch(NamedTuple):
     history: Tensor  # (depth, N, C, H, W). A shorter one is padded with planes that get no weight.
 
     @classmethod
-    def of(cls, rows: Sequence[Row]) -> "Batch":
+    def of(cls, rows: Sequence[Row]) -> Batch:
         depth = max(len(row.history) for row in rows)
         planes = [row.x for row in rows]
         planes += [row.history[age] if age < len(row.history) else row.x for age in range(depth) for row in rows]
@@ -46,7 +46,7 @@ class Batch(NamedTuple):
         weights = upload(numbers, gathered.device).T[..., None, None, None]
         return cls(rows, numbers.T, weights, gathered[0], gathered[1:])
 
-    def part(self, rows: slice) -> "Batch":
+    def part(self, rows: slice) -> Batch:
         return Batch(self.rows[rows], self.numbers[:, rows], self.weights[:, rows], self.x[rows], self.history[:, rows])
 
 

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from itertools import compress
-from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from denoised.model.transfers import upload
-
-Item = TypeVar("Item")
 
 
 class Subset:
@@ -23,7 +20,7 @@ class Subset:
     def __bool__(self) -> bool:
         return any(self._is_member)
 
-    def of(self, items: Sequence[Item]) -> list[Item]:
+    def of[Item](self, items: Sequence[Item]) -> list[Item]:
         return list(compress(items, self._is_member))
 
     def take(self, tensor: Tensor) -> Tensor:
