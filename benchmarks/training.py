@@ -51,7 +51,7 @@ def main():
     steps = {
         "diffusers": diffusers_step(plan, dataset, device),
         "denoised, uncompiled": Trainer(plan, dataset, device, None).step,
-        "denoised": Trainer(plan, dataset, device, None, compiled=device.type == "cpu").step,
+        "denoised": Trainer(plan, dataset, device, None, compiled=True).step,
     }
     seconds = median_seconds(steps, rounds=8)
     for name, taken in seconds.items():

@@ -1,4 +1,4 @@
-"""One U-Net evaluation beside its peers, on a GPU if there is one. It needs no download, Redis or install."""
+"""One U-Net evaluation on the CPU, beside its peers. It needs no download, Redis or install."""
 
 import argparse
 import copy
@@ -10,6 +10,7 @@ import torch
 import torch._inductor.config
 from diffusers import DDPMPipeline
 
+from benchmarks.openvino_peer import pixel_unet
 from benchmarks.timing import median_seconds
 from denoised.model import checkpoints
 from denoised.model.checkpoints.random_weights import random_checkpoint
@@ -29,41 +30,33 @@ def tuned_diffusers(unet, dtype, compiled):
     return lambda x, t: unet(x.to(dtype, memory_format=torch.channels_last), t).sample.float()
 
 
-def finished(run, *arguments):
-    return run(*arguments).cpu()
-
-
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="in place of the default architecture with random weights")
     parser.add_argument("--precision", default="auto", help="fp32 stands for a CPU without bf16")
-    options, device = parser.parse_args(), devices.visible("auto")[0]
+    options, device = parser.parse_args(), torch.device("cpu")
     with tempfile.TemporaryDirectory() as folder:
         checkpoints.save(random_checkpoint(), Path(folder))
         model = checkpoints.load(options.model or folder)
         stock = DDPMPipeline.from_pretrained(model.folder).unet.to(device)
     ours = runner_for(model, device, Settings(precision=options.precision))
-    on_gpu = device.type == "cuda"
     theirs = {"diffusers fp32": lambda x, t: stock(x, t).sample}
     if ours.precision != "fp32":
-        half = "fp16" if on_gpu else "bf16"
-        theirs[f"diffusers {half}"] = tuned_diffusers(stock, devices.DTYPES[half], compiled=False)
-        theirs[f"diffusers {half} compiled"] = tuned_diffusers(stock, devices.DTYPES[half], compiled=True)
-    if ours.precision == "bf16" and not on_gpu:
-        from benchmarks.openvino_peer import pixel_unet  # A GPU's host need not have it.
-
+        theirs["diffusers bf16"] = tuned_diffusers(stock, torch.bfloat16, compiled=False)
+        theirs["diffusers bf16 compiled"] = tuned_diffusers(stock, torch.bfloat16, compiled=True)
+    if ours.precision == "bf16":
         theirs |= {"OpenVINO bf16": pixel_unet(stock, in_int8=False), "OpenVINO int8": pixel_unet(stock, in_int8=True)}
         in_int8 = runner_for(model, device, Settings(precision="int8"))
         theirs[f"denoised {in_int8.precision}"] = lambda x, t: in_int8(x, [int(t)] * len(x), [0] * len(x))
-    matrix = torch.randn(8192 if on_gpu else 2048, 8192 if on_gpu else 2048).to(device, devices.DTYPES[ours.precision])
+    matrix = torch.randn(2048, 2048).to(device, devices.DTYPES[ours.precision])
 
-    print(f"{torch.cuda.get_device_name() if on_gpu else 'CPU'}: denoised is {ours.form} {ours.precision}")
-    for batch in (1, 32, 128, 512) if on_gpu else (1, 8):
+    print(f"denoised is {ours.form} {ours.precision}")
+    for batch in (1, 8):
         x, timestep = torch.randn(batch, *model.shape, device=device), torch.tensor(500, device=device)
-        rivals = {name: partial(finished, run, x, timestep) for name, run in theirs.items()}
-        rivals["denoised"] = partial(finished, ours, x, [500] * batch, [0] * batch)
-        seconds = median_seconds(rivals | {"product": lambda: (matrix @ matrix)[0].cpu()})
+        rivals = {name: partial(run, x, timestep) for name, run in theirs.items()}
+        rivals["denoised"] = partial(ours, x, [500] * batch, [0] * batch)
+        seconds = median_seconds(rivals | {"product": lambda: matrix @ matrix})
         peak = 2 * len(matrix) ** 3 / seconds.pop("product") / 1e9
         for name, taken in seconds.items():
             print(

@@ -1,5 +1,6 @@
 """Installed outside the checkout, the package serves the default model. Run by `make slow-checks`."""
 
+import shutil
 import subprocess
 import sys
 
@@ -13,19 +14,20 @@ def wheel(folder):
     return next(folder.glob("*.whl"))
 
 
+@pytest.fixture(scope="module")
+def home(tmp_path_factory):
+    """One environment for both ways to install, since torch's CUDA build takes minutes."""
+    folder = tmp_path_factory.mktemp("environment")
+    subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    yield folder
+    shutil.rmtree(folder)
+
+
 @pytest.mark.parametrize("source", [wheel, lambda _: f"git+file://{ROOT}"], ids=["wheel", "git"])
-def test_a_fresh_install_serves(source, tmp_path):
-    home, port = tmp_path / "environment", free_port()
-    subprocess.run([sys.executable, "-m", "venv", home], check=True)
-    install = [
-        home / "bin/pip",
-        "install",
-        "--quiet",
-        "--constraint",
-        ROOT / "constraints.txt",
-        source(tmp_path),
-    ]
-    subprocess.run(install, check=True)
+def test_a_fresh_install_serves(source, home, tmp_path):
+    pip, port = [home / "bin/pip", "--quiet"], free_port()
+    subprocess.run([*pip, "uninstall", "--yes", "denoised"], check=True)
+    subprocess.run([*pip, "install", "--constraint", ROOT / "constraints.txt", source(tmp_path)], check=True)
     for name in ("app", "model", "worker", "jobs"):
         (tmp_path / f"{name}.py").write_text("raise SystemExit('a stray module was imported')")
     with Deployment(tmp_path) as deployment:

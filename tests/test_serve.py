@@ -2,6 +2,7 @@
 
 import signal
 import socket
+from contextlib import suppress
 
 import psutil
 import pytest
@@ -31,6 +32,12 @@ def children(process):
     return psutil.Process(process.pid).children(recursive=True)
 
 
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
 def test_children_are_restarted_and_ctrl_c_leaves_none(serve):
     process = serve()
     [picture] = process.client.draw(seed=1)
@@ -46,7 +53,7 @@ def test_children_are_restarted_and_ctrl_c_leaves_none(serve):
     last = children(process)
     process.send_signal(signal.SIGINT)
     assert process.wait(20) == 0
-    assert not any(child.is_running() for child in last)
+    eventually(lambda: not any(map(is_alive, last)))  # The encoder ends just after its worker.
 
 
 def test_after_sigkill_it_starts_again_and_finishes_its_jobs(serve):
@@ -57,7 +64,7 @@ def test_after_sigkill_it_starts_again_and_finishes_its_jobs(serve):
     orphans = children(process)
     process.kill()
     assert len(serve().client.pictures(job)) == 8
-    assert not any(child.is_running() and child.status() != psutil.STATUS_ZOMBIE for child in orphans)
+    assert not any(map(is_alive, orphans))
 
 
 def test_a_model_served_before_takes_no_more_jobs(serve):

@@ -27,7 +27,7 @@ from denoised.jobs.job import Job, StoredJob
 from denoised.jobs.options import EditSubmission, GenerateSubmission, Submission
 from denoised.jobs.request import GenerateRequest
 from denoised.jobs.resolving import at_size, choose_card, resolve
-from denoised.jobs.validation import Fields, validate
+from denoised.jobs.validation import validate
 from denoised.queue.api import Caller, Idempotency, NoSuchJob
 from denoised.queue.scripts import Unreachable
 from denoised.results.packaging import check_grid_size
@@ -71,7 +71,7 @@ async def edit(request: Request) -> Response:
         return await _accept(request, account, _validate(request, EditSubmission, fields), files)
 
 
-def _validate(request: Request, kind: type[Fields], fields: object) -> Fields:
+def _validate[Fields: GenerateRequest](request: Request, kind: type[Fields], fields: object) -> Fields:
     if request.query_params:
         raise UserError(f"{next(iter(request.query_params))!r:.80} belongs in the body, not in the URL")
     if not isinstance(fields, dict):
