@@ -49,9 +49,9 @@ benchmark-tools: install .venv/.dev
 	$(INSTALL) --group benchmarks
 
 .venv/.runtime: pyproject.toml constraints.txt
-	@$(PYTHON) -c '$(IS_RECENT_PYTHON)'
+	@$(BIN)/python -c 'import pip; $(IS_RECENT_PYTHON)' 2>/dev/null \
+		|| { $(PYTHON) -c '$(IS_RECENT_PYTHON)' && $(PYTHON) -m venv --clear .venv; }
 	@echo "Installing into .venv; torch is large, so the first time takes a few minutes."
-	@$(BIN)/python -c '$(IS_RECENT_PYTHON)' 2>/dev/null || $(PYTHON) -m venv --clear .venv
 	@$(INSTALL) --editable '.[text]'
 	@touch $@
 

@@ -12,15 +12,14 @@ from tests.deployment import eventually
 from tests.simulated_cuda import BREACH, CONTEXT, Machine, simulate
 
 CPU = torch.device("cpu")
-CUDA_12 = {"cuda": "12.6", "kernels": ("sm_50", "sm_60", "sm_70", "sm_75", "sm_80", "sm_86", "sm_90")}
 MISMATCH = "Error 803: system has unsupported display driver / cuda driver combination"
 
 
 @pytest.mark.parametrize(
     ("machine", "advice"),
     [
-        (Machine(driver="12.4"), ["driver 580", "whl/cu126", "TORCH_INDEX_URL", "DENOISED_DEVICE=cpu"]),
-        (Machine(cards=("6.1",)), ["capability 6.1", "whl/cu126", "TORCH_INDEX_URL", "DENOISED_DEVICE=cpu"]),
+        (Machine(driver="12.4"), ["driver 580", "DENOISED_DEVICE=cpu"]),
+        (Machine(cards=("6.1",)), ["capability 6.1", "a newer card", "DENOISED_DEVICE=cpu"]),
         (Machine(memory=100_000), ["too little free memory"]),
     ],
     ids=["old driver", "old card", "full card"],
@@ -35,14 +34,12 @@ def test_a_worker_that_cannot_use_its_gpu_says_why_in_one_line(machine, advice, 
 @pytest.mark.parametrize(
     ("machine", "wanted", "advice"),
     [
-        (Machine(cuda=None), "cuda", "built for the CPU alone; install torch for CUDA 13.0"),
+        (Machine(cuda=None), "cuda", "built for the CPU alone; install PyPI's"),
         (Machine(cards=()), "cuda", "NVIDIA Container Toolkit"),
         (Machine(), "cuda:1", "sees only cuda:0"),
         (Machine(driver_error=MISMATCH), "auto", "Error 803.*nvidia-smi"),
-        (Machine(driver="11.8", **CUDA_12), "auto", "driver 525 or later, or set"),
-        (Machine(cards=("12.0",), **CUDA_12), "auto", "whl/cu130"),
-        (Machine(cards=("7.0",)), "auto", "whl/cu126"),
-        (Machine(cards=("3.7",)), "auto", "a newer card"),
+        (Machine(cards=("14.0",)), "auto", "upgrade denoised"),
+        (Machine(cards=("7.0",)), "auto", "a newer card"),
         (Machine(cards=("8.0", "6.1")), "cuda:1", "capability 6.1"),
     ],
 )
@@ -58,7 +55,6 @@ def test_each_fault_has_its_own_remedy(machine, wanted, advice):
         (Machine(cards=()), "auto", ["cpu"]),
         (Machine(driver="12.4"), "cpu", ["cpu"]),
         (Machine(cards=("8.9", "10.3")), "cuda", ["cuda:0", "cuda:1"]),
-        (Machine(cards=("6.1",), driver="12.2", **CUDA_12), "auto", ["cuda:0"]),
         (Machine(cards=("12.0",), kernels=("sm_90", "compute_90")), "auto", ["cuda:0"]),
     ],
 )

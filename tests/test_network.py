@@ -7,7 +7,7 @@ from denoised.errors import UserError
 from denoised.model import checkpoints
 from denoised.model.networks import fusion, int8
 from denoised.model.networks.denoiser import plain
-from denoised.model.runtime import runner
+from denoised.model.runtime import cuda_graphs, runner
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.runtime.tiles import Tiles, keeps_rows_apart
 from denoised.model.sampling import spectrum
@@ -72,6 +72,16 @@ def test_the_tile_never_depends_on_free_memory(tiny):
     # Half the tile would fit in this.
     with simulate(Machine(memory=simulator.cards[0].peak * 3 // 4)), pytest.raises(UserError, match="too little free"):
         ModelRunner(checkpoints.load(str(tiny)), GPU)
+
+
+def test_an_error_in_a_capture_comes_out_as_it_is():
+    def network(x, condition):
+        if torch.cuda.is_current_stream_capturing():
+            raise torch.OutOfMemoryError
+        return x
+
+    with simulate(), pytest.raises(torch.OutOfMemoryError):
+        cuda_graphs.graphs(network, 2, *torch.ones(2, 4, 1, device=GPU))
 
 
 @pytest.mark.parametrize(("card", "precision"), [("8.6", "bf16"), ("7.5", "fp16"), ("6.1", "fp32")])

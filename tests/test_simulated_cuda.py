@@ -51,6 +51,10 @@ PLANTED = {
     "an upload in a capture": (captured(lambda x: x.new_tensor([1.0])), "capturing"),
     "a copy from the host in a capture": (captured(lambda x: x.copy_(torch.ones(3))), "capturing"),
     "host indices in a capture": (captured(lambda x: x[[0, 2]]), "capturing"),
+    "a stream left in a capture": (
+        captured(lambda x: torch.cuda.Stream().wait_stream(torch.cuda.current_stream())),
+        "unjoined",
+    ),
     "synchronising in a capture": (captured(lambda x: torch.cuda.synchronize()), "capturing"),
 }
 

@@ -36,7 +36,8 @@ class PromptChecker:
 
 
 def _parse(published: bytes | None) -> list:
+    from_json = Tokenizer.from_str  # Imported here, so that a broken install is not taken for a bad file.
     try:
-        return [Tokenizer.from_str(file) for file in json.loads(published or "[]")]
+        return [from_json(file) for file in json.loads(published or "[]")]
     except Exception:  # tokenizers raises no narrower kind.
         return []

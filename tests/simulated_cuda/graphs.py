@@ -23,6 +23,7 @@ class _Launch(NamedTuple):
 class Graph:
     def __init__(self) -> None:
         self._launches: list[_Launch] = []
+        self.unjoined: set[object] = set()  # Streams that have entered its capture, and not been waited for.
 
     def record(self, operator: OpOverload, args: tuple, kwargs: dict, result: Any, made: list[Tensor]) -> None:
         if torch.Tag.inplace_view in operator.tags:  # It changes a shape, and launches nothing.
@@ -52,6 +53,8 @@ def capture(simulator: Simulator, graph: Graph) -> Iterator[None]:
         yield
     finally:
         simulator.capturing, simulator.thread.graph = False, None
+        if graph.unjoined:
+            simulator.breach(RuntimeError("CUDA error: capturing stream has unjoined work"))
     graph.spoil_outputs()
 
 

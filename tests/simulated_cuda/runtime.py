@@ -13,13 +13,20 @@ Device = torch.device | str | int | None
 
 
 class Stream:
-    """Every operator has ended when it returns, so there is nothing to wait for."""
+    """Every operator has ended when it returns, so waiting matters only to the rules of a capture."""
+
+    def __init__(self, simulator: Simulator, is_main: bool = False) -> None:
+        self._simulator, self._is_main = simulator, is_main
 
     def wait_stream(self, other: Stream) -> None:
-        pass
+        if graph := self._simulator.thread.graph:
+            if self._is_main:
+                graph.unjoined.discard(other)
+            else:
+                graph.unjoined.add(self)
 
     def is_capturing(self) -> bool:
-        return torch.cuda.is_current_stream_capturing()
+        return self._simulator.thread.graph is not None
 
 
 class Event:
@@ -43,13 +50,15 @@ class Event:
 
 class Runtime:
     CUDAGraph = graphs.Graph
-    Stream = Stream
 
     def __init__(self, simulator: Simulator) -> None:
         self._simulator = simulator
 
     def Event(self, **options: Any) -> Event:
         return Event(self._simulator)
+
+    def Stream(self) -> Stream:
+        return Stream(self._simulator)
 
     def graph_pool_handle(self) -> object:
         return object()
@@ -122,7 +131,7 @@ class Runtime:
         """Nothing is cached: a storage's memory is free as soon as the storage is."""
 
     def current_stream(self, device: Device = None) -> Stream:
-        return Stream()
+        return Stream(self._simulator, is_main=True)
 
     def stream(self, stream: Stream) -> AbstractContextManager:
         return nullcontext()

@@ -19,7 +19,8 @@ TRIALS = 1 + ROUNDS * 2 * len(FIRST_STRIDES)  # For one step count.
 # From higher up, the last mix can only add texture evenly. That scores as well in PSNR, but leaves a faint
 # grain on smooth surfaces, which a feature network sees at once.
 HIGHEST_LAST_SIGMA = 0.09
-HIGHEST_LAST_SIGMA_IF_TUNED = 0.31  # Tuning teaches the last evaluation where texture belongs.
+# Tuning teaches the last evaluation where texture belongs. The default model's best four steps end near this.
+HIGHEST_LAST_SIGMA_IF_TUNED = 0.31
 
 
 def search(

@@ -13,8 +13,7 @@ from denoised.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_OLDEST_DRIVER = {12: 525, 13: 580}  # By CUDA's major version.
-_OLDEST_CARD = (5, 0)  # That torch's build for CUDA 12.6 has kernels for.
+_OLDEST_DRIVER = 580  # For CUDA 13, the only one that torch is published for.
 _USE_THE_CPU = "set DENOISED_DEVICE=cpu"
 
 
@@ -40,7 +39,7 @@ def usable(wanted: str) -> list[torch.device]:
 
 def why_there_is_none() -> str:
     if not (torch.version.cuda or torch.version.hip):
-        return f"torch {torch.__version__} is built for the CPU alone; install {_build_for('13.0')}"
+        return f"torch {torch.__version__} is built for the CPU alone; install PyPI's, which is built for CUDA"
     return (
         "no GPU is visible; check `nvidia-smi` and CUDA_VISIBLE_DEVICES"
         " (a container needs the NVIDIA Container Toolkit on its host, and to be given the GPU)"
@@ -57,14 +56,11 @@ def _start_cuda() -> None:
 
 
 def _why_cuda_did_not_start(error: str) -> str:
-    cuda = torch.version.cuda or "0"
-    major = int(cuda.split(".")[0])
-    driver = f"NVIDIA driver {_OLDEST_DRIVER[major]} or later" if major in _OLDEST_DRIVER else "a current driver"
+    driver = f"NVIDIA driver {_OLDEST_DRIVER} or later"
     # The last is what a GeForce card gives when a container brings newer libraries than the host's driver.
     if not re.search("too old|driver version is insufficient|forward compatibility", error):
         return f"CUDA did not start ({error:.300}); check that `nvidia-smi` works and shows {driver}"
-    older_build = f", or {_build_for('12.6')}, which needs driver {_OLDEST_DRIVER[12]}" if major > 12 else ""
-    return f"the NVIDIA driver is too old for this torch, which is built for CUDA {cuda}; install {driver}{older_build}"
+    return f"the driver is too old for this torch, which is built for CUDA {torch.version.cuda}; install {driver}"
 
 
 def _why_it_has_no_kernels(gpu: torch.device) -> str | None:
@@ -80,20 +76,8 @@ def _why_it_has_no_kernels(gpu: torch.device) -> str | None:
         built <= capability and (kind == "compute" or built[0] == capability[0]) for kind, built in kernels
     ):
         return None
-    if capability < _OLDEST_CARD:
-        remedy = "use a newer card"
-    elif capability < min(built for _, built in kernels):
-        remedy = f"install {_build_for('12.6')}"
-    elif torch.version.cuda.startswith("12."):
-        remedy = f"install {_build_for('13.0')}"
-    else:
-        remedy = "install a newer torch"
+    remedy = "use a newer card" if capability < min(built for _, built in kernels) else "upgrade denoised and its torch"
     return (
         f"{gpu} ({torch.cuda.get_device_name(gpu)}) has compute capability {capability[0]}.{capability[1]}, for which"
         f" this torch, built for CUDA {torch.version.cuda}, has no kernels; {remedy}, or {_USE_THE_CPU}"
     )
-
-
-def _build_for(cuda: str) -> str:
-    index = f"https://download.pytorch.org/whl/cu{cuda.replace('.', '')}"
-    return f"torch for CUDA {cuda} from {index} (pip's --index-url, or the image's build argument TORCH_INDEX_URL)"

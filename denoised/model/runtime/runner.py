@@ -29,7 +29,7 @@ COMPILE_FROM_FLOP = 1e8  # For smaller networks, compiling takes longer than it 
 KERNELS_FROM_FLOP = 1e10  # For smaller networks, calling them costs more than they save.
 LARGE_TILE_UP_TO_FLOP = 1e11  # Beyond this one row amortises its weights, and more only lengthen a step.
 TILES_PER_BATCH = 4
-GUIDED_ROWS = 2  # Of one picture. A large network's tile is no larger, so that a lone picture pays for no padding.
+GUIDED_ROWS = 2  # A large network's tile is no larger, so that a lone guided picture needs no padding.
 CACHED_CONDITION_BYTES = 256 * 2**20  # Ten thousand of the default architecture's; two thousand with a tuned table.
 
 
@@ -74,7 +74,7 @@ class ModelRunner:
 
     @property
     def batch(self) -> int:
-        """How many rows are worth stepping together."""
+        """How many rows are worth stepping together. A GPU's may fill several graphs, and share the step's launches."""
         return self._tile * TILES_PER_BATCH if self.device.type == "cuda" else self._tiles.batch
 
     @cached_property
@@ -174,8 +174,8 @@ class ModelRunner:
             return self._graphs(program, rows)
 
     def _graphs(self, program: Program, rows: int) -> dict[int, Program]:
-        lanes = TILES_PER_BATCH if self.flop < LARGE_TILE_UP_TO_FLOP else self._filling_rows() // rows
-        return cuda_graphs.graphs(program, rows, *self._probe(rows * min(lanes, TILES_PER_BATCH)))
+        side_by_side = TILES_PER_BATCH if self.flop < LARGE_TILE_UP_TO_FLOP else self._filling_rows() // rows
+        return cuda_graphs.graphs(program, rows, *self._probe(rows * min(side_by_side, TILES_PER_BATCH)))
 
     def _with_kernels(self, rows: int) -> dict[int, Program]:
         unet = self._unet
@@ -216,7 +216,10 @@ class ModelRunner:
             return same_bits(output, expected)
 
         equal = {size: programs[size] for size in programs if size == tile or is_bit_equal(size)}
-        if unequal := sorted(programs.keys() - equal.keys()):
+        unequal = sorted(programs.keys() - equal.keys())
+        if unequal and self.device.type == "cuda":
+            self._reject(f"graphs of {unequal} rows: tiles give other bits side by side than alone")
+        elif unequal:
             log.info("not using tiles of %s rows, which round otherwise than those of %d", unequal, tile)
         return Tiles(equal, lanes if lanes > 1 and all(is_bit_equal(size, lanes) for size in equal) else 1)
 

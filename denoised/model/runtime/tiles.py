@@ -54,7 +54,7 @@ class Tiles:
 
     def _tile_for(self, rows: int) -> int:
         """Padding a larger tile beats more than a few calls of a smaller one."""
-        rows += -rows % min(self.programs)
+        rows += -rows % min(self.programs)  # The smallest tile would pad them to this anyway.
         filled = max((size for size in self.programs if size <= rows), default=0)
         padded = min((size for size in self.programs if size > rows), default=filled)
         return filled if rows < FEW_CALLS * filled else padded
