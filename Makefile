@@ -28,8 +28,8 @@ test: install .venv/.dev
 	@for program in chromium nginx g++ openssl curl; do scripts/provide $$program || exit; done
 	$(BIN)/pytest -n 4 $(ARGS)
 
-gpu-test: install .venv/.dev  # On this host's own GPU. `make test` runs the same on a simulated one.
-	REAL_GPU=1 $(BIN)/pytest -k 'test_on_gpu or on_a_gpu' $(ARGS)
+gpu-test: install .venv/.dev  # On this host's own GPU. The other targets run the same on a simulated one.
+	REAL_GPU=1 $(BIN)/pytest tests/*_on_gpu.py tests/check_tuning.py tests/check_distilling.py $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -22,5 +22,11 @@ def call(*arguments, **options):
     return (commands.call if IS_REAL else simulated_cuda.call)(*arguments, **options)
 
 
+def succeed(*arguments, **options):
+    result = call(*arguments, **options)
+    assert result.returncode == 0, result.stderr
+    return result
+
+
 def spawn(deployment, *arguments):
     return deployment.spawn([*DENOISED, *arguments]) if IS_REAL else simulated_cuda.spawn(deployment, *arguments)

@@ -1,4 +1,4 @@
-"""`denoised distill`."""
+"""`denoised distill`. Run by `make slow-checks`."""
 
 import json
 import shutil
@@ -13,8 +13,6 @@ from denoised.model.calibration import tuning
 from denoised.model.sampling import fitted
 from denoised.model.sampling.quality import compare
 from tests import commands, gpu
-
-pytestmark = pytest.mark.lengthy
 
 
 @pytest.fixture(autouse=True)

@@ -1,4 +1,4 @@
-"""`denoised calibrate --minutes`: tuning a table by gradient."""
+"""`denoised calibrate --minutes`: tuning a table by gradient. Run by `make slow-checks`."""
 
 import json
 import shutil
@@ -14,8 +14,6 @@ from denoised.model.networks.denoiser import Adjusted, Adjustment, columns_of
 from denoised.model.networks.fusion import fused
 from denoised.model.sampling.fitted import Calibration
 from tests import commands, gpu, models
-
-pytestmark = pytest.mark.lengthy
 
 TUNE = ["--steps", 2, "--images", 16, "--minutes", 1]
 
