@@ -5,15 +5,21 @@ import torch
 from diffusers import DDIMPipeline
 
 from denoised.model import checkpoints
-from denoised.model.loading import runner_for
+from denoised.model.loading import pipeline_for, runner_for
 from denoised.model.runtime.runner import ModelRunner
 from denoised.model.sampling.quality import compare
 from denoised.model.sampling.sampler_set import SamplerSet
 from denoised.settings import DEFAULT_MODEL, Settings
 from tests import models
 from tests.pictures import pixels
-from tests.test_network import CPU, draw
 from tests.test_oracle import assert_same_picture, distance, seeded
+
+CPU = torch.device("cpu")
+
+
+def draw(tuned, sampler, steps, seeds):
+    pipeline = pipeline_for(tuned)
+    return pipeline.draw(pipeline.recipe(pipeline.samplers.table(sampler, steps)), seeds).pixels
 
 
 @pytest.fixture(scope="module")
