@@ -37,6 +37,7 @@ def test_the_compiled_network_gives_a_row_the_same_bits_in_any_batch(tuned):
 
 def test_the_default_samplers_follow_the_exact_solution(tuned):
     reference = draw(tuned, "dpmpp", 60, range(8))
+    assert compare(draw(tuned, "fitted", 4, range(8)), reference).fidelity > 32
     assert compare(draw(tuned, "fitted", 6, range(8)), reference).fidelity > 34
     assert compare(draw(tuned, "unipc", 15, range(8)), reference).fidelity > 39
 
@@ -54,11 +55,11 @@ def test_the_real_model_over_http(tuned, deployment):
     deployment.start_worker(DEFAULT_MODEL)
     client = deployment.start_api().client
     alone = client.ended(client.submit(seed=7))
-    assert (alone["request"]["sampler"], alone["request"]["steps"]) == ("fitted", 6)
+    assert (alone["request"]["sampler"], alone["request"]["steps"]) == ("fitted", 4)
     assert client.get("/v1/models").json()["models"][0]["unsafe_samplers"] == {}
     client.submit(n=2, sampler="ddpm", steps=20)
     assert client.draw(seed=4, n=8)[3] == client.pictures(alone)[0]
-    assert (pixels(client.pictures(alone)[0]) == draw(tuned, "fitted", 6, [7])[0]).all()
+    assert (pixels(client.pictures(alone)[0]) == draw(tuned, "fitted", 4, [7])[0]).all()
 
 
 def test_ddim_on_the_real_checkpoint(real):
