@@ -12,6 +12,7 @@ import nncf  # noqa: E402
 import openvino  # noqa: E402
 
 from benchmarks.reference import unipc_karras  # noqa: E402
+from denoised.model.runtime import devices  # noqa: E402
 
 
 class _Traceable(torch.nn.Module):
@@ -60,7 +61,8 @@ def _inputs_in_sampling(network):
 
 
 def compiled(model):
-    """Tensors to a tensor, on all cores and in bf16 where the model is not quantised."""
-    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": "bf16"}
+    """Tensors to a tensor, on all cores and in the CPU's native precision where the model is not quantised."""
+    precision = {"bf16": "bf16", "fp32": "f32"}[devices.native_precision(torch.device("cpu"))]
+    options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_PRECISION_HINT": precision}
     request = openvino.Core().compile_model(model, "CPU", options).create_infer_request()
     return lambda *inputs: torch.from_numpy(request.infer([each.numpy() for each in inputs])[0])

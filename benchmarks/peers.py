@@ -45,8 +45,10 @@ def run_stock(port):
 
 
 NETWORKS = {
-    "tuned": partial(tuned_diffusers, dtype=torch.bfloat16, compiled=True),
-    "openvino-bf16": partial(pixel_unet, in_int8=False),
+    "tuned": partial(
+        tuned_diffusers, dtype=devices.DTYPES[devices.native_precision(torch.device("cpu"))], compiled=True
+    ),
+    "openvino": partial(pixel_unet, in_int8=False),
     "openvino-int8": partial(pixel_unet, in_int8=True),
 }
 

@@ -77,7 +77,7 @@ def main():
     servers = {"denoised": run_server("denoised", model)}
     target, ours = servers["denoised"][1:]
     servers["tuned"] = run_server("tuned", model, target, guess=12)
-    for name in ("openvino-bf16", "openvino-int8", "stock"):
+    for name in ("openvino", "openvino-int8", "stock"):
         servers[name] = run_server(name, model, target, guess=servers["tuned"][0])
     print("| Server | Steps | Fidelity | Scenario | Images/s | p50, s | p99, s | Our throughput | Our p99 |")
     for name, (steps, reached, results) in servers.items():

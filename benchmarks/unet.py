@@ -15,6 +15,7 @@ from benchmarks.timing import median_seconds
 from denoised.model import checkpoints
 from denoised.model.checkpoints.random_weights import random_checkpoint
 from denoised.model.loading import runner_for
+from denoised.model.networks import int8
 from denoised.model.runtime import devices
 from denoised.settings import Settings
 
@@ -22,7 +23,7 @@ GFLOP = 12.1
 
 
 def tuned_diffusers(unet, dtype, compiled):
-    """(x, timestep) -> ε in reduced precision and channels-last; compiled with frozen weights."""
+    """(x, timestep) -> ε in that precision and channels-last; compiled with frozen weights."""
     unet = copy.deepcopy(unet).to(dtype, memory_format=torch.channels_last)
     if compiled:
         torch._inductor.config.freezing = True  # As an option of torch.compile, it comes too late to act.
@@ -34,22 +35,24 @@ def tuned_diffusers(unet, dtype, compiled):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="in place of the default architecture with random weights")
-    parser.add_argument("--precision", default="auto", help="fp32 stands for a CPU without bf16")
     options, device = parser.parse_args(), torch.device("cpu")
     with tempfile.TemporaryDirectory() as folder:
         checkpoints.save(random_checkpoint(), Path(folder))
         model = checkpoints.load(options.model or folder)
         stock = DDPMPipeline.from_pretrained(model.folder).unet.to(device)
-    ours = runner_for(model, device, Settings(precision=options.precision))
-    theirs = {"diffusers fp32": lambda x, t: stock(x, t).sample}
-    if ours.precision != "fp32":
-        theirs["diffusers bf16"] = tuned_diffusers(stock, torch.bfloat16, compiled=False)
-        theirs["diffusers bf16 compiled"] = tuned_diffusers(stock, torch.bfloat16, compiled=True)
-    if ours.precision == "bf16":
-        theirs |= {"OpenVINO bf16": pixel_unet(stock, in_int8=False), "OpenVINO int8": pixel_unet(stock, in_int8=True)}
+    ours = runner_for(model, device, Settings())
+    dtype = devices.DTYPES[ours.precision]
+    theirs = {
+        "diffusers, stock": lambda x, t: stock(x, t).sample,
+        "diffusers, tuned": tuned_diffusers(stock, dtype, compiled=False),
+        "diffusers, compiled": tuned_diffusers(stock, dtype, compiled=True),
+        "OpenVINO": pixel_unet(stock, in_int8=False),
+        "OpenVINO, int8": pixel_unet(stock, in_int8=True),
+    }
+    if int8.is_supported():
         in_int8 = runner_for(model, device, Settings(precision="int8"))
-        theirs[f"denoised {in_int8.precision}"] = lambda x, t: in_int8(x, [int(t)] * len(x), [0] * len(x))
-    matrix = torch.randn(2048, 2048).to(device, devices.DTYPES[ours.precision])
+        theirs[f"denoised, {in_int8.precision}"] = lambda x, t: in_int8(x, [int(t)] * len(x), [0] * len(x))
+    matrix = torch.randn(2048, 2048).to(dtype)
 
     print(f"denoised is {ours.form} {ours.precision}")
     for batch in (1, 8):
