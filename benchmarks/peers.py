@@ -19,6 +19,7 @@ from denoised.pictures import png
 from denoised.settings import DEFAULT_MODEL
 
 BATCH = 8
+NATIVE_DTYPE = devices.DTYPES[devices.native_precision(torch.device("cpu"))]
 
 
 def load_unet():
@@ -45,9 +46,7 @@ def run_stock(port):
 
 
 NETWORKS = {
-    "tuned": partial(
-        tuned_diffusers, dtype=devices.DTYPES[devices.native_precision(torch.device("cpu"))], compiled=True
-    ),
+    "tuned": partial(tuned_diffusers, dtype=NATIVE_DTYPE, compiled=True),
     "openvino": partial(pixel_unet, in_int8=False),
     "openvino-int8": partial(pixel_unet, in_int8=True),
 }
