@@ -15,7 +15,7 @@ from benchmarks.reference import unipc_karras  # noqa: E402
 from denoised.model.runtime import devices  # noqa: E402
 
 
-class _Traceable(torch.nn.Module):
+class _Call(torch.nn.Module):
     def __init__(self, network, call):
         super().__init__()
         self.network, self.call = network, call
@@ -26,28 +26,24 @@ class _Traceable(torch.nn.Module):
 
 def converted(network, call, *example):
     """`call(network, *inputs)` at the shapes of the example."""
-    shapes = [tuple(each.shape) for each in example]
-    return openvino.convert_model(_Traceable(network, call).eval(), example_input=example, input=shapes)
+    return openvino.convert_model(torch.export.export(_Call(network, call).eval(), example))
 
 
 def pixel_unet(unet, in_int8):
-    """(x, timestep) -> ε for the default architecture, compiled once for each number of rows."""
-    model = converted(unet, lambda unet, x, t: unet(x, t).sample, torch.zeros(1, 3, 32, 32), torch.zeros(1))
-    if in_int8:
-        model = nncf.quantize(
-            model, nncf.Dataset(_inputs_in_sampling(compiled(model))), preset=nncf.QuantizationPreset.MIXED
-        )
+    """(x, timestep) -> ε for the default architecture, made once for each number of rows."""
 
     @cache
     def for_rows(rows):
-        sized = model.clone()
-        sized.reshape({0: [rows, 3, 32, 32], 1: [1]})
-        return compiled(sized)
+        model = converted(unet, lambda unet, x, t: unet(x, t).sample, torch.zeros(rows, 3, 32, 32), torch.zeros(1))
+        if in_int8:
+            inputs = nncf.Dataset(_inputs_in_sampling(compiled(model), rows))
+            model = nncf.quantize(model, inputs, preset=nncf.QuantizationPreset.MIXED)
+        return compiled(model)
 
     return lambda x, timestep: for_rows(len(x))(x, timestep.float().reshape(1))
 
 
-def _inputs_in_sampling(network):
+def _inputs_in_sampling(network, rows):
     """What NNCF takes the ranges of activations from."""
     seen = []
 
@@ -55,8 +51,8 @@ def _inputs_in_sampling(network):
         seen.append(inputs := (x, timestep.float().reshape(1)))
         return network(*inputs)
 
-    for seed in range(1000, 1008):
-        unipc_karras(evaluate, [seed], 12)
+    for first in range(1000, 1008, rows):
+        unipc_karras(evaluate, range(first, first + rows), 12)
     return [[each.numpy() for each in inputs] for inputs in seen]
 
 
