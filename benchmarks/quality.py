@@ -26,7 +26,7 @@ def plot(curves, path):
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=192)
+    parser.add_argument("--samples", type=int, default=512)
     parser.add_argument("--plot", type=Path, default=Path("docs/images/fidelity.png"))
     options, pipeline = parser.parse_args(), load_pipeline(DEFAULT_MODEL, read_settings())
     model, samplers = pipeline.checkpoint, pipeline.samplers

@@ -22,7 +22,7 @@ MOST_BATCH = {"cpu": 16, "cuda": 64}
 class LearningNetwork:
     """A `StudentNetwork`. It is evaluated unguided, and so learns to give in one call what guidance gives in two."""
 
-    guidance, texture_weight = 1.0, 3.0
+    guidance = 1.0
 
     def __init__(self, pipeline: Pipeline, compiled: bool) -> None:
         kind, pixels = pipeline.device.type, math.prod(pipeline.checkpoint.shape[1:])

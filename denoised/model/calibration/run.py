@@ -21,6 +21,7 @@ from denoised.model.sampling.fitted import Calibration, Fit
 from denoised.settings import split_options
 
 STEP_COUNTS, TUNED_STEP_COUNTS = (6, 8), (4,)
+FIDELITY_FOR_TEXTURE = 0.5  # The dB that tuning may give up to put texture in its place.
 
 
 def default_path(source: str, checkpoint: Checkpoint) -> Path:
@@ -80,4 +81,7 @@ def _tuned(
         tables += [starts[steps], stages.tune(starts[steps], network, saved[steps], seconds)]
     checked = stages.check(tables)
     # A table that tuning has made worse stays as it was.
-    return [max(pair, key=lambda fit: fit.quality.fidelity) for pair in zip(checked[::2], checked[1::2], strict=True)]
+    return [
+        tuned if tuned.quality.fidelity > start.quality.fidelity - FIDELITY_FOR_TEXTURE else start
+        for start, tuned in zip(checked[::2], checked[1::2], strict=True)
+    ]

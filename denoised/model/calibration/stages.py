@@ -9,7 +9,7 @@ from denoised.model.calibration.fitting import Fitter
 from denoised.model.calibration.flow_check import SMALL_PIXELS
 from denoised.model.calibration.saved_tuning import SavedTuning
 from denoised.model.calibration.student_network import StudentNetwork
-from denoised.model.calibration.tuning import Tuner, teacher_for
+from denoised.model.calibration.tuning import Tuner
 from denoised.model.pipeline import Pipeline
 from denoised.model.sampling.fitted import Fit, Numbers
 
@@ -34,7 +34,7 @@ class Stages:
     def tune(self, start: Numbers, network: StudentNetwork, saved: SavedTuning, seconds: float) -> Numbers:
         steps = len(start.timesteps)
         task = self._bar.add_task(f"tuning {steps} steps", total=seconds)
-        tuner = Tuner(self._pipeline, start, teacher_for(self._pipeline, steps), network)
+        tuner = Tuner(self._pipeline, start, network)
         for spent in tuner.tune(seconds, saved.state_file):
             self._bar.update(task, completed=spent)
         return tuner.numbers()

@@ -19,7 +19,6 @@ class StudentNetwork(Denoiser, Protocol):
 
     guidance: float  # What it is evaluated with.
     batch: int  # Pictures in a step of tuning.
-    texture_weight: float  # In the loss.
 
     def learn(self, pace: float) -> None:
         """Use up its own gradients, at this share of the highest rate."""
@@ -31,8 +30,6 @@ class StudentNetwork(Denoiser, Protocol):
 
 class FixedNetwork:
     """The model's own weights, in their fused form."""
-
-    texture_weight = 0.0
 
     def __init__(self, pipeline: Pipeline, compiled: bool) -> None:
         self._unet, self.guidance = pipeline.checkpoint.unet, pipeline.checkpoint.metadata.guidance

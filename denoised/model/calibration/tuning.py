@@ -32,8 +32,7 @@ BATCHES_AT_ONCE = 8
 COST_WITH_GRADIENT = 4  # Of an evaluation, in those without.
 WARM_UP_STEPS = 20
 COLUMN_RATE = 1.5
-TEACHER_FIDELITY = 40  # A fitted table that is this good teaches.
-TEACHER_STEPS = 20  # Failing that, UniPC does, in so many steps.
+TEACHER_STEPS = 20  # Of UniPC. A fitted table would be cheaper, but would teach its own faint grain.
 WHITENING_PICTURES = 32
 SAVE_SECONDS = 30
 COMPILE_FROM_MINUTES = 5
@@ -49,19 +48,10 @@ class Budget(NamedTuple):
         return cls(60 * minutes, is_worth_it and compiler.can_compile_in_process(runner.device))
 
 
-def teacher_for(pipeline: Pipeline, steps: int) -> Table:
-    """The cheapest table that is far better than one of so many steps can become."""
-    checkpoint, calibration = pipeline.checkpoint, pipeline.samplers.calibration
-    if calibration and calibration.guidance == checkpoint.metadata.guidance:
-        for count, fit in calibration.fits.items():
-            if count >= 2 * steps and fit.quality.fidelity >= TEACHER_FIDELITY:
-                return fit.table(checkpoint)
-    return teacher_table(checkpoint.schedule, max(TEACHER_STEPS, 4 * steps))
-
-
 class Tuner:
-    def __init__(self, pipeline: Pipeline, start: Numbers, teacher: Table, network: StudentNetwork) -> None:
+    def __init__(self, pipeline: Pipeline, start: Numbers, network: StudentNetwork) -> None:
         """The pipeline's U-Net must have had its norms modulated."""
+        teacher = teacher_table(pipeline.checkpoint.schedule, max(TEACHER_STEPS, 4 * len(start.timesteps)))
         self._served, self._teacher = pipeline, pipeline.recipe(teacher)
         self._network = network
         self._differentiable = replace(pipeline, denoiser=network)
@@ -101,7 +91,7 @@ class Tuner:
             recipe = pipeline.recipe(self._student.table(), self._network.guidance)
             *_, rows = pipeline.trajectory(pipeline.begin(recipe, seeds))
             self._student.zero_grad()
-            loss = picture_loss(states_of(rows), targets, self._network.texture_weight)
+            loss = picture_loss(states_of(rows), targets)
             loss.backward()
         if not (loss + self._student.columns.grad.sum()).isfinite():  # type: ignore[union-attr]
             raise UserError("the network gave NaN or infinity while its table was tuned; try DENOISED_PRECISION=fp32")
