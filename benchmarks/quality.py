@@ -7,7 +7,7 @@ import matplotlib.pyplot as plt
 import torch
 
 from benchmarks.reference import SEEDS, score, unipc_karras
-from denoised.evaluation.distances import Features, kernel_distance
+from denoised.evaluation.distances import Estimate, Features
 from denoised.model.loading import load_pipeline
 from denoised.pictures import png
 from denoised.settings import DEFAULT_MODEL, read_settings
@@ -23,10 +23,21 @@ def plot(curves, path):
     plt.savefig(path)
 
 
+def paired_kernel_distance(first, second):
+    """KID between pictures of the same seeds. Without each seed's own pair it is unbiased, and far less noisy."""
+
+    def kernel(left, right):
+        return (left @ right.T / left.shape[1] + 1) ** 3
+
+    terms = kernel(first, first) + kernel(second, second) - kernel(first, second) - kernel(second, first)
+    by_seed = terms.fill_diagonal_(0).sum(dim=1) / (len(terms) - 1)
+    return Estimate(float(by_seed.mean()), float(2 * by_seed.std() / len(terms) ** 0.5))
+
+
 @torch.no_grad()
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--samples", type=int, default=512)
+    parser.add_argument("--samples", type=int, default=256)
     parser.add_argument("--plot", type=Path, default=Path("docs/images/fidelity.png"))
     options, pipeline = parser.parse_args(), load_pipeline(DEFAULT_MODEL, read_settings())
     model, samplers = pipeline.checkpoint, pipeline.samplers
@@ -53,10 +64,10 @@ def main():
     def features(pixels):
         return network(torch.from_numpy(png.signed_planes(pixels)))
 
-    network, count = Features(pipeline.device), options.samples
-    target = features(draw("unipc", 30, range(10_000, 10_000 + count)))
-    for name, steps in [("fitted", samplers.calibration.default_steps), ("diffusers UniPC, Karras", 12)]:
-        distance = kernel_distance(features(draw(name, steps, range(count))), target)
+    network, seeds = Features(pipeline.device), range(10_000, 10_000 + options.samples)
+    target = features(draw("unipc", 30, seeds))
+    for name, steps in [*(("fitted", steps) for steps in counts["fitted"]), ("diffusers UniPC, Karras", 12)]:
+        distance = paired_kernel_distance(features(draw(name, steps, seeds)), target)
         print(f"{name:26}{steps:3} evaluations  DINOv2 KID {distance.value:.3f} ± {distance.error:.3f}")
 
 
