@@ -1,4 +1,4 @@
-"""This checkout beside an earlier revision, over HTTP: which pictures' bytes differ, and the ratio of throughput."""
+"""This checkout beside an earlier revision, over HTTP: which pictures differ, and the ratio of throughput."""
 
 import argparse
 import statistics
@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import load
+from denoised.pictures import png
 from denoised.settings import DEFAULT_MODEL
 from tests.deployment import DENOISED, ROOT, Client, Deployment, check_out, environment, free_port
 from tests.pictures import file_of, quarters
@@ -34,14 +35,14 @@ def pictures(client):
     drawn = {}
     for card in client.get("/v1/models").json()["models"]:
         for sampler, allowed in (card["steps"] | card.get("unsafe_samplers", {})).items():
-            steps = allowed["default"] if sampler == "fitted" else max(allowed["min"], 10)
+            steps = allowed["max"] if sampler == "fitted" else max(allowed["min"], 10)
             fields = {"model": card["name"], "sampler": sampler, "steps": steps, "seed": 7}
             drawn[card["name"], sampler, "new"] = client.draw(n=2, **fields)
             edits = {"variation": ({}, {}), "masked": ({"mask": mask}, {"strength": 0.4, "resample": 2})}
             for kind, (files, more) in edits.items() if sampler != "fitted" else ():
                 job = client.post("/v1/edit", files={"image": image} | files, data=fields | more).json()
                 drawn[card["name"], sampler, kind] = client.pictures(job)
-    return drawn
+    return {case: [png.decode(file).tobytes() for file in files] for case, files in drawn.items()}
 
 
 def main():
@@ -55,7 +56,7 @@ def main():
         ports = [serve(resources, code, models) for code in (earlier, ROOT)]
         before, now = (pictures(Client(f"http://127.0.0.1:{port}")) for port in ports)
         different = [case for case in before if before[case] != now.get(case)]
-        print(f"{len(before) - len(different)} of {len(before)} cases have the same bytes", *different, flush=True)
+        print(f"{len(before) - len(different)} of {len(before)} cases have the same pixels", *different, flush=True)
         for name, clients in {"1 client": 1, "16 clients": 16}.items():
             rates = [[load.rate(port, [load.post()] * clients, SECONDS) for port in ports] for _ in range(ROUNDS)]
             ratios = sorted(ours / theirs for theirs, ours in rates)
